@@ -1,0 +1,1 @@
+"""Run ONNX and TFLite models on any OpenCL device."""

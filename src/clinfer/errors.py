@@ -1,0 +1,33 @@
+"""Every way in which clinfer fails."""
+
+
+class Error(Exception):
+    """The base of every failure."""
+
+
+class ModelError(Error):
+    """A model is missing, damaged or inconsistent."""
+
+
+class UnsupportedError(ModelError):
+    """A valid model needs something that none of the chosen back ends offers."""
+
+
+class InputError(Error):
+    """An input has the wrong name, shape, type or contents."""
+
+
+class OptionError(Error):
+    """An option, or a combination of options, cannot be honoured."""
+
+
+class DeviceError(Error):
+    """No fitting OpenCL device exists, or it cannot do what was asked."""
+
+
+class ClosedError(Error):
+    """Something was used after it was closed."""
+
+
+class TuningFileError(Error):
+    """A tuning file cannot be read or written."""
