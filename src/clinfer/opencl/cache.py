@@ -1,0 +1,117 @@
+"""Compiled programs on disk."""
+
+import hashlib
+import os
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+
+from clinfer.errors import OptionError
+from clinfer.opencl.device import Device
+
+_FORMAT = "clinfer program 1"
+_ENTRY, _UNFINISHED = ".clprogram", ".clpartial"
+_CHECKSUM_BYTES = 32
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class CacheUsage:
+    entries: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class ProgramCache:
+    """A folder of checksummed binaries, which drops the least recently used beyond `max_bytes`.
+
+    Processes share it without locks. Whatever goes wrong with it, loading and storing only cost time.
+    """
+
+    folder: Path = field(default_factory=lambda: platformdirs.user_cache_path("clinfer") / "programs")
+    max_bytes: int = 512 * 2**20
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "folder", Path(self.folder).absolute())
+        if self.max_bytes < 0:
+            raise OptionError(f"a program cache cannot be limited to {self.max_bytes} bytes")
+
+    @staticmethod
+    def key(device: Device, source: str, options: str) -> str:
+        """Names everything that a binary depends on, since drivers accept stale ones and compute nonsense."""
+        driver = (device.vendor, device.name, device.driver_version, device.platform, device.platform_version)
+        return hashlib.sha256(repr((_FORMAT, driver, device.vector_width, options, source)).encode()).hexdigest()
+
+    def load(self, key: str) -> bytes | None:
+        path = self.folder / (key + _ENTRY)
+        try:
+            content = path.read_bytes()
+        except OSError:
+            return None
+        checksum, binary = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+        if checksum != _checksum(key, binary):  # A damaged binary can kill the process that loads it.
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return binary
+
+    def store(self, binaries: dict[str, bytes]) -> None:
+        """Keep binaries under their keys, then shrink to the limit."""
+        if not binaries:
+            return
+        with suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for key, binary in binaries.items():
+                self._write(key, binary)
+        self._shrink()
+
+    def usage(self) -> CacheUsage:
+        entries = self._files(_ENTRY)
+        return CacheUsage(len(entries), sum(status.st_size for _, status in entries))
+
+    def clear(self) -> CacheUsage:
+        """Delete the entries and nothing else in the folder. Returns what is left, which could not be deleted."""
+        for path, _ in self._files(_ENTRY) + self._files(_UNFINISHED):
+            _delete(path)
+        return self.usage()
+
+    def _write(self, key: str, binary: bytes) -> None:
+        descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=self.folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_checksum(key, binary) + binary)
+            os.replace(name, self.folder / (key + _ENTRY))
+        finally:
+            _delete(Path(name))
+
+    def _shrink(self) -> None:
+        kept = 0
+        for path, status in sorted(self._files(_ENTRY), key=lambda entry: -entry[1].st_mtime_ns):
+            kept += status.st_size
+            if kept > self.max_bytes:
+                _delete(path)
+        for path, status in self._files(_UNFINISHED):
+            if time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                _delete(path)
+
+    def _files(self, suffix: str) -> list[tuple[Path, os.stat_result]]:
+        found = []
+        with suppress(OSError):
+            for name in os.listdir(self.folder):
+                if name.endswith(suffix):
+                    with suppress(OSError):  # Another process may just have evicted it.
+                        found.append((self.folder / name, os.stat(self.folder / name)))
+        return found
+
+
+def _checksum(key: str, binary: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + binary).digest()
+
+
+def _delete(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,160 @@
+"""Finding OpenCL devices and choosing one."""
+
+import re
+import sys
+from dataclasses import dataclass, field
+from typing import Literal
+
+import pyopencl as cl
+
+from clinfer.errors import DeviceError
+from clinfer.opencl.driver import Handle, calls
+
+Kind = Literal["gpu", "cpu", "accelerator"]
+
+_INSTALL_ADVICE = {
+    "linux": "install your GPU's driver (NVIDIA's, rocm-opencl-runtime, intel-opencl-icd or mesa-opencl-icd, which "
+    "needs RUSTICL_ENABLE set) or, for the CPU, PoCL (`apt install pocl-opencl-icd`, `dnf install pocl`)",
+    "darwin": "macOS has its own, but not in most virtual machines; for the CPU, install pocl and pyopencl "
+    "from conda-forge",
+    "win32": "install your GPU's current graphics driver or, for the CPU, Intel's CPU Runtime for OpenCL Applications",
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    """One device as one driver presents it. Sizes are in bytes."""
+
+    index: int
+    name: str
+    vendor: str
+    kind: Kind
+    platform: str
+    platform_version: str
+    driver_version: str
+    compute_units: int
+    max_group_size: int
+    max_item_sizes: tuple[int, ...]
+    local_memory: int
+    global_memory: int
+    max_allocation: int
+    alignment: int
+    """What the offset of a buffer's view must be a multiple of."""
+    vector_width: int
+    """Floats in a native vector."""
+    extensions: frozenset[str] = field(repr=False)
+    compute_capability: tuple[int, int] | None
+    shares_host_memory: bool
+    max_image_size: tuple[int, int] | None
+    """Width and height of the largest 2D image, or None on a device without images."""
+    handle: Handle = field(default=None, repr=False, compare=False)
+
+    @property
+    def identity(self) -> str:
+        """What tuning results depend on. It survives a driver update unless that renames the device."""
+        return f"{self.vendor} | {self.name} | {self.compute_units} units"
+
+    @property
+    def is_pocl(self) -> bool:
+        return self.platform == "Portable Computing Language"
+
+    @property
+    def is_simulator(self) -> bool:
+        return self.platform == "Oclgrind"
+
+    def supports(self, extension: str) -> bool:
+        return extension in self.extensions
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.platform} {self.driver_version})"
+
+
+def devices() -> list[Device]:
+    """Every device of every installed driver; empty where there is no driver."""
+    found: dict[tuple[object, ...], Device] = {}
+    with calls:
+        for platform in _or_nothing(cl.get_platforms):
+            for position, handle in enumerate(_or_nothing(platform.get_devices)):
+                # A driver registered twice repeats its devices. Twin cards differ in their position.
+                key = (platform.name, platform.version, position, handle.name)
+                if key not in found and handle.available:
+                    found[key] = describe(handle, len(found))
+    return list(found.values())
+
+
+def select_device(spec: str | int | Device = "auto") -> Device:
+    """The best device that fits "auto", "gpu", "cpu", an index, or part of a device's, vendor's or driver's name."""
+    if isinstance(spec, Device):
+        return spec
+    return choose(devices(), spec)
+
+
+def choose(available: list[Device], spec: str | int) -> Device:
+    if not available:
+        raise DeviceError(f"no OpenCL driver was found: {_INSTALL_ADVICE.get(sys.platform, _INSTALL_ADVICE['linux'])}")
+    wanted = str(spec).strip().lower()
+    if re.fullmatch(r"-?[0-9]+", wanted):
+        fitting = [device for device in available if device.index == int(wanted)]
+    elif wanted in ("auto", "gpu", "cpu"):
+        fitting = [device for device in available if wanted in ("auto", device.kind) and not device.is_simulator]
+    else:
+        fitting = [device for device in available if wanted and wanted in f"{device} {device.vendor}".lower()]
+    if not fitting:
+        listing = "; ".join(f"{device.index}: {device}, {device.kind}" for device in available)
+        raise DeviceError(f"no OpenCL device fits {spec!r}. The devices are {listing}")
+    return max(fitting, key=_merit)
+
+
+def describe(handle: Handle, index: int) -> Device:
+    extensions = frozenset(handle.extensions.split())
+    kind = _kind(handle.type)
+    capability = None
+    if "cl_nv_device_attribute_query" in extensions:
+        capability = (handle.compute_capability_major_nv, handle.compute_capability_minor_nv)
+    return Device(
+        index=index,
+        name=handle.name.strip(),
+        vendor=handle.vendor.strip(),
+        kind=kind,
+        platform=handle.platform.name.strip(),
+        platform_version=handle.platform.version.strip(),
+        driver_version=handle.driver_version.strip(),
+        compute_units=handle.max_compute_units,
+        max_group_size=handle.max_work_group_size,
+        max_item_sizes=tuple(handle.max_work_item_sizes),
+        local_memory=handle.local_mem_size,
+        global_memory=handle.global_mem_size,
+        max_allocation=handle.max_mem_alloc_size,
+        alignment=handle.mem_base_addr_align // 8,
+        vector_width=max(1, handle.native_vector_width_float),
+        extensions=extensions,
+        compute_capability=capability,
+        shares_host_memory=kind == "cpu" or bool(_or_nothing(lambda: handle.host_unified_memory)),
+        max_image_size=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else None,
+        handle=handle,
+    )
+
+
+def _kind(bits: int) -> Kind:
+    # Oclgrind claims every type at once.
+    if bits & cl.device_type.CPU:
+        return "cpu"
+    return "gpu" if bits & cl.device_type.GPU else "accelerator"
+
+
+def _merit(device: Device) -> tuple[object, ...]:
+    if device.kind == "gpu":
+        # PoCL can drive a GPU too, but the vendor's driver does it better.
+        return (3, not device.shares_host_memory, not device.is_pocl, device.global_memory, device.compute_units)
+    if device.kind == "cpu" and not device.is_simulator:
+        version = [int(number) for number in re.findall(r"[0-9]+", device.driver_version)[:2]]
+        return (2, device.is_pocl, version, device.compute_units)
+    return (0 if device.is_simulator else 1, device.compute_units)
+
+
+def _or_nothing(query: Handle) -> Handle:
+    """Drivers answer "none" with an error, and one broken driver must not hide the others."""
+    try:
+        return query()
+    except cl.Error:
+        return []

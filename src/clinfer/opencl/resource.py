@@ -1,0 +1,45 @@
+"""What buffers, images, programs, kernels and queues share: a handle that is given up at a known moment."""
+
+from typing import Self
+from weakref import WeakSet
+
+from clinfer.errors import ClosedError
+from clinfer.opencl.driver import Handle
+
+
+class Resource:
+    """Holds one reference to an OpenCL object until `release`, the release of its owner, or garbage collection."""
+
+    def __init__(self, handle: Handle, owner: "Resource | None" = None) -> None:
+        self._handle = handle
+        self._dependents: WeakSet[Resource] = WeakSet()
+        self._owner = owner
+        if owner is not None:
+            owner._dependents.add(self)
+
+    @property
+    def handle(self) -> Handle:
+        """The pyopencl object."""
+        if self._handle is None:
+            raise ClosedError(f"this {type(self).__name__} was released, or its context was unloaded or closed")
+        return self._handle
+
+    @property
+    def released(self) -> bool:
+        return self._handle is None
+
+    def release(self) -> None:
+        """Give up the object and all that was made from it. Commands already enqueued still finish."""
+        for dependent in list(self._dependents):
+            dependent._lose(self)
+        self._dependents.clear()
+        self._handle = self._owner = None
+
+    def _lose(self, needed: "Resource") -> None:
+        self.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
