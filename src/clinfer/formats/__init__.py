@@ -1,0 +1,57 @@
+"""Model files into the graph's vocabulary. Internal."""
+
+import mmap
+import os
+from pathlib import Path
+
+from clinfer.errors import ModelError, OptionError
+from clinfer.formats.model import Model
+
+__all__ = ["ModelSource", "load_model"]
+
+ModelSource = str | os.PathLike[str] | bytes
+HUB_PREFIX = "hf://"
+
+
+def load_model(source: ModelSource, signature: str | None = None) -> Model:
+    """The format is told from the contents. `signature` picks one of a TFLite model's."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse(memoryview(bytes(source)), None, signature)
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"a model is a path, bytes or an hf:// address, not {type(source).__name__}")
+    path = _download(source) if isinstance(source, str) and source.startswith(HUB_PREFIX) else Path(source)
+    try:
+        return _parse(_map(path), path.parent, signature)
+    except ModelError as error:
+        raise type(error)(f"{source}: {error}") from error
+
+
+def _map(path: Path) -> memoryview:
+    """Mapped, so that weights take no memory of their own on the way to the device."""
+    try:
+        with path.open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b"")
+    except OSError as error:
+        raise ModelError(f"cannot read the model: {error.strerror}") from error
+
+
+def _parse(data: memoryview, folder: Path | None, signature: str | None) -> Model:
+    if not data:
+        raise ModelError("the model is empty")
+    if data[:23] == b"version https://git-lfs":
+        raise ModelError("this is a Git LFS pointer, not the model: fetch it with `git lfs pull`")
+    if data[4:8] == b"TFL3":
+        from clinfer.formats.tflite import load_tflite
+
+        return load_tflite(data, signature)
+    if signature is not None:
+        raise OptionError("only TFLite models have signatures")
+    from clinfer.formats.onnx import load_onnx
+
+    return load_onnx(data, folder)
+
+
+def _download(address: str) -> Path:
+    from clinfer.formats.hub import download
+
+    return download(address.removeprefix(HUB_PREFIX))

@@ -1,0 +1,85 @@
+"""What every file format gives the rest of clinfer.
+
+A model is traced into a graph once the shapes of its inputs are known, so converters see plain numbers and all shape
+arithmetic folds. Most models are one stage. Where a shape or a branch depends on computed data, or a node can only
+run on the host, the stage ends there, and the rest is traced when the data exists.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from clinfer.graph import DType, Graph, Layer, Quantization
+
+Values = dict[str, Any]
+"""Named values on the host: arrays, or whatever else a format has (sequences, optionals)."""
+
+Run = Callable[["Part", Values], None]
+"""Runs a part and all that follows it, adding the results to the values."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output as the model declares it. A free dimension is a name; an unknown rank is None."""
+
+    name: str
+    shape: tuple[int | str, ...] | None
+    dtype: DType
+    quantization: Quantization | None = None
+
+
+class Part(Protocol):
+    """A model, or a subgraph, from some node to its end. Plans are kept under it, so it must be hashable and stable."""
+
+    @property
+    def needs(self) -> Sequence[str]:
+        """The values whose shape and type the next stage may depend on."""
+
+    def trace(self, values: Mapping[str, Any]) -> Stage:
+        """The next stage. Nothing may be read of a value but its shape and type, unless `Stage.read` says so."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A graph whose inputs and outputs are named values, then perhaps a step on the host, then perhaps more."""
+
+    graph: Graph
+    read: frozenset[str] = frozenset()
+    """The arrays whose contents were built into the graph: it holds only while they stay the same."""
+    host_step: Callable[[Values, Run], None] | None = None
+    host_layer: Layer | None = None
+    rest: Part | None = None
+
+
+@dataclass(frozen=True)
+class HostNode:
+    """A layer that is known, before any run, to be left to the host."""
+
+    layer: Layer
+    reason: str
+    drives: bool = False
+    """Control flow, or a result whose shape depends on data: the host's own job, not a fallback."""
+
+
+@dataclass(frozen=True)
+class Model:
+    format: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    start: Part
+    layers: tuple[Layer, ...]
+    host_nodes: tuple[HostNode, ...] = ()
+    optional_inputs: tuple[TensorInfo, ...] = ()
+    """Inputs that have a value in the file, which a caller may replace."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+def unsupported_message(problems: Sequence[tuple[Layer, str]]) -> str:
+    """All the layers at once, grouped by operator and reason."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for layer, reason in problems:
+        names.setdefault((layer.operator, reason), []).append(repr(layer.name))
+    lines = (f"  {operator}: {reason} ({', '.join(each)})" for (operator, reason), each in names.items())
+    return "\n".join(["these layers cannot run:", *lines])

@@ -1,0 +1,240 @@
+"""Makes tensors: checks shapes, folds constants, and gives the same tensor for the same computation."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from clinfer.graph.constant import SMALL, Constant
+from clinfer.graph.operators import OPERATORS, compute
+from clinfer.graph.operators.base import replaced, require
+from clinfer.graph.operators.reduction import identity
+from clinfer.graph.tensor import Layer, Shape, Tensor
+
+Operand = Tensor | float
+"""A Python number takes the type of the tensor beside it."""
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, "axis {} is out of range for rank {}", axis, rank)
+    return int(axis) % rank
+
+
+def _ints(values: Iterable[int]) -> Shape:
+    return tuple(map(int, values))
+
+
+def _pairs(pads: Iterable[Sequence[int]]) -> tuple[tuple[int, int], ...]:
+    return tuple((int(before), int(after)) for before, after in pads)
+
+
+class Builder:
+    """New tensors are credited to `layers`. Axes may be negative here."""
+
+    def __init__(self) -> None:
+        self.layers: tuple[Layer, ...] = ()
+        self._made: dict[object, Tensor] = {}
+
+    def input(self, shape: Iterable[int], dtype: DTypeLike) -> Tensor:
+        return Tensor("input", (), {}, _ints(shape), np.dtype(dtype))
+
+    def constant(self, value: Constant | ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+        """Weights should come as a `Constant` that outlives the builder: an array is known by hashing it."""
+        constant = value if isinstance(value, Constant) else Constant.of(np.asarray(value, dtype))
+        if constant.key not in self._made:
+            self._made[constant.key] = Tensor("constant", (), {}, constant.shape, constant.dtype, (), constant)
+        return self._made[constant.key]
+
+    def full(self, shape: Iterable[int], value: float, dtype: DTypeLike) -> Tensor:
+        return self.broadcast(self.constant(value, dtype), shape)
+
+    def node(self, op: str, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:
+        """An operator exactly as the vocabulary defines it."""
+        key = (op, *inputs, *attrs.values())
+        if key not in self._made:
+            self._made[key] = self._make(op, tuple(inputs), attrs)
+        return self._made[key]
+
+    def _make(self, op: str, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Tensor:
+        shape, dtype = OPERATORS[op].infer(*inputs, **attrs)
+        if 0 in shape:
+            return self.constant(np.empty(shape, dtype))
+        constants = tuple(source.constant for source in inputs if source.constant is not None)
+        if len(constants) < len(inputs):
+            return Tensor(op, inputs, attrs, shape, dtype, self.layers)
+        if max(math.prod(shape), *(source.size for source in inputs)) <= SMALL:
+            return self.constant(compute(op, attrs, dtype, *(constant.array() for constant in constants)))
+        recipe = functools.partial(compute, op, attrs, dtype)
+        return self.constant(Constant(shape, dtype, recipe, constants, (op, attrs)))
+
+    def apply(self, op: str, *operands: Operand) -> Tensor:
+        """An elementwise operator, with NumPy's broadcasting."""
+        typed = operands[1:] if op == "where" else operands
+        dtype = next(operand.dtype for operand in typed if isinstance(operand, Tensor))
+        tensors = [each if isinstance(each, Tensor) else self.constant(each, dtype) for each in operands]
+        rank = max(tensor.rank for tensor in tensors)
+        return self.node(op, [self.with_rank(tensor, rank) for tensor in tensors])
+
+    def add(self, a: Operand, b: Operand) -> Tensor:
+        return self.apply("add", a, b)
+
+    def sub(self, a: Operand, b: Operand) -> Tensor:
+        return self.apply("sub", a, b)
+
+    def mul(self, a: Operand, b: Operand) -> Tensor:
+        return self.apply("mul", a, b)
+
+    def div(self, a: Operand, b: Operand) -> Tensor:
+        return self.apply("div", a, b)
+
+    def where(self, condition: Tensor, a: Operand, b: Operand) -> Tensor:
+        return self.apply("where", condition, a, b)
+
+    def clip(self, x: Tensor, low: Operand, high: Operand) -> Tensor:
+        return self.apply("min", self.apply("max", x, low), high)
+
+    def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
+        """As in C: floats are cut towards zero, and integers wrap."""
+        return x if x.dtype == dtype else self.node("cast", [x], dtype=np.dtype(dtype))
+
+    def reshape(self, x: Tensor, shape: Iterable[int]) -> Tensor:
+        """One extent may be -1."""
+        shape = _ints(shape)
+        if shape.count(-1) == 1 and 0 not in shape and x.size % math.prod(shape) == 0:
+            shape = replaced(shape, shape.index(-1), x.size // -math.prod(shape))
+        if x.op == "reshape":
+            x = x.inputs[0]
+        return x if shape == x.shape else self.node("reshape", [x], shape=shape)
+
+    def with_rank(self, x: Tensor, rank: int) -> Tensor:
+        """Adds leading axes of extent 1."""
+        return x if x.rank >= rank else self.reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+    def transpose(self, x: Tensor, order: Iterable[int]) -> Tensor:
+        order = tuple(normal_axis(axis, x.rank) for axis in order)
+        if x.op == "transpose":
+            x, order = x.inputs[0], tuple(x.attrs["order"][axis] for axis in order)
+        return x if order == tuple(range(x.rank)) else self.node("transpose", [x], order=order)
+
+    def move_axis(self, x: Tensor, source: int, target: int) -> Tensor:
+        order = list(range(x.rank))
+        order.insert(normal_axis(target, x.rank), order.pop(normal_axis(source, x.rank)))
+        return self.transpose(x, order)
+
+    def broadcast(self, x: Tensor, shape: Iterable[int]) -> Tensor:
+        shape = _ints(shape)
+        x = self.with_rank(x, len(shape))
+        return x if shape == x.shape else self.node("broadcast", [x], shape=shape)
+
+    def slice(self, x: Tensor, cuts: Sequence[slice]) -> Tensor:
+        """One Python slice for each of the leading axes, with Python's meaning."""
+        require(len(cuts) <= x.rank and all(cut.step != 0 for cut in cuts), "the slice does not fit {}", x.shape)
+        kept = [range(extent)[cuts[axis]] if axis < len(cuts) else range(extent) for axis, extent in enumerate(x.shape)]
+        shape = tuple(map(len, kept))
+        starts, steps = tuple(each.start for each in kept), tuple(each.step if len(each) > 1 else 1 for each in kept)
+        if shape == x.shape and not any(starts):
+            return x
+        return self.node("slice", [x], starts=starts, steps=steps, shape=shape)
+
+    def slice_axis(self, x: Tensor, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
+        return self.slice(x, [slice(None)] * normal_axis(axis, x.rank) + [slice(start, stop, step)])
+
+    def pad(self, x: Tensor, pads: Iterable[Sequence[int]], value: Operand = 0, mode: str = "constant") -> Tensor:
+        """(before, after) for every axis; negative amounts crop. Modes are NumPy's."""
+        pairs = _pairs(pads)
+        require(len(pairs) == x.rank, "pads {} do not fit shape {}", pairs, x.shape)
+        x = self.slice(x, [slice(max(-before, 0), after if after < 0 else None) for before, after in pairs])
+        pairs = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
+        if not any(map(any, pairs)):
+            return x
+        filler = self.reshape(value, ()) if isinstance(value, Tensor) else self.constant(value, x.dtype)
+        padded = self.node("pad", [x, filler], pads=pairs, mode=mode)
+        return padded if x.size else self.broadcast(filler, padded.shape)
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        require(parts, "there is nothing to join")
+        filled = [part for part in parts if part.size] or parts
+        return filled[0] if len(filled) == 1 else self.node("concat", filled, axis=normal_axis(axis, filled[0].rank))
+
+    def gather(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        """NumPy's take. Negative indices count from the end, and one out of range is an error."""
+        axis = normal_axis(axis, x.rank)
+        if indices.constant is not None and indices.size == 1 and x.constant is None:
+            place = int(indices.constant.array().flat[0])
+            require(-x.shape[axis] <= place < x.shape[axis], "index {} is out of range for {}", place, x.shape)
+            picked = self.slice_axis(x, axis, place, place + 1 or None)
+            return self.reshape(picked, replaced(x.shape, axis, *indices.shape))
+        return self.node("gather", [x, indices], axis=axis)
+
+    def gather_elements(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        return self.node("gather_elements", [x, indices], axis=normal_axis(axis, x.rank))
+
+    def resample(self, x: Tensor, indices: ArrayLike, weights: ArrayLike, axis: int) -> Tensor:
+        """out[i] = Σ weights[i, t] · x[indices[i, t]] along the axis. The indices must be in range."""
+        tables = self.constant(indices, np.int32), self.constant(weights, np.promote_types(x.dtype, np.float32))
+        return self.node("resample", [x, *tables], axis=normal_axis(axis, x.rank))
+
+    def reduce(self, x: Tensor, combiner: str, axes: Iterable[int], keep: bool = True) -> Tensor:
+        """The combiner is "sum", "prod", "max" or "min"."""
+        axes = tuple(sorted({normal_axis(axis, x.rank) for axis in axes}))
+        result = self.node("reduce", [x], combiner=combiner, axes=axes) if axes else x
+        if not x.size:
+            result = self.full(result.shape, identity(combiner, x.dtype), x.dtype)
+        return result if keep else self.reshape(result, (n for axis, n in enumerate(x.shape) if axis not in axes))
+
+    def softmax(self, x: Tensor, axis: int) -> Tensor:
+        return self.node("softmax", [x], axis=normal_axis(axis, x.rank))
+
+    def scan(self, x: Tensor, combiner: str, axis: int) -> Tensor:
+        return self.node("scan", [x], combiner=combiner, axis=normal_axis(axis, x.rank))
+
+    def argsort(self, x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
+        return self.node("argsort", [x], axis=normal_axis(axis, x.rank), count=int(count), descending=bool(descending))
+
+    def scatter(self, x: Tensor, indices: Tensor, updates: Tensor, axis: int, combiner: str = "last") -> Tensor:
+        result = self.node("scatter", [x, indices, updates], combiner=combiner, axis=normal_axis(axis, x.rank))
+        return result if updates.size else x
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """NumPy's matmul. Integer products are summed in the operands' own type, so widen them first."""
+        require(a.rank and b.rank, "it cannot multiply scalars")
+        if a.rank == 1:
+            product = self.matmul(self.with_rank(a, 2), b)
+            return self.reshape(product, replaced(product.shape, product.rank - min(b.rank, 2)))
+        if b.rank == 1:
+            product = self.matmul(a, self.reshape(b, (b.size, 1)))
+            return self.reshape(product, product.shape[:-1])
+        rank = max(a.rank, b.rank)
+        product = self.node("matmul", [self.with_rank(a, rank), self.with_rank(b, rank)])
+        return product if a.shape[-1] else self.full(product.shape, 0, a.dtype)
+
+    def conv(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        strides: Iterable[int],
+        dilations: Iterable[int],
+        pads: Iterable[Sequence[int]],
+        groups: int = 1,
+    ) -> Tensor:
+        """x is [batch, *spatial, channels] and weights are [*window, channels / groups, filters]."""
+        attrs = {"strides": _ints(strides), "dilations": _ints(dilations), "pads": _pairs(pads), "groups": int(groups)}
+        result = self.node("conv", [x, weights], **attrs)
+        return result if x.size else self.full(result.shape, 0, x.dtype)
+
+    def pool(
+        self,
+        x: Tensor,
+        combiner: str,
+        window: Iterable[int],
+        strides: Iterable[int],
+        dilations: Iterable[int],
+        pads: Iterable[Sequence[int]],
+    ) -> Tensor:
+        """The "max" or "sum" over a window. x is [batch, *spatial, channels]."""
+        attrs = {"window": _ints(window), "strides": _ints(strides), "dilations": _ints(dilations)}
+        result = self.node("pool", [x], combiner=combiner, **attrs, pads=_pairs(pads))
+        return result if x.size else self.full(result.shape, identity(combiner, x.dtype), x.dtype)

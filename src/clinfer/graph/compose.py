@@ -1,0 +1,118 @@
+"""Layers that both file formats have, composed of the vocabulary's operators. Fusion makes each one kernel again."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from clinfer.graph.builder import Builder, normal_axis
+from clinfer.graph.operators.base import replaced, require
+from clinfer.graph.tensor import Tensor
+
+
+def relu(b: Builder, x: Tensor) -> Tensor:
+    return b.apply("max", x, 0)
+
+
+def leaky_relu(b: Builder, x: Tensor, slope: Tensor | float) -> Tensor:
+    return b.where(b.apply("less", x, 0), b.mul(x, slope), x)
+
+
+def elu(b: Builder, x: Tensor, alpha: float = 1.0) -> Tensor:
+    return b.where(b.apply("less", x, 0), b.mul(b.apply("expm1", x), alpha), x)
+
+
+def hard_sigmoid(b: Builder, x: Tensor, slope: float = 1 / 6, offset: float = 0.5) -> Tensor:
+    return b.clip(b.add(b.mul(x, slope), offset), 0, 1)
+
+
+def gelu(b: Builder, x: Tensor, approximate: bool) -> Tensor:
+    if approximate:
+        cubic = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715), 1))
+        curve = b.apply("tanh", b.mul(cubic, math.sqrt(2 / math.pi)))
+    else:
+        curve = b.apply("erf", b.mul(x, math.sqrt(0.5)))
+    return b.mul(b.mul(x, 0.5), b.add(curve, 1))
+
+
+def mean(b: Builder, x: Tensor, axes: Iterable[int], keep: bool = True) -> Tensor:
+    axes = {normal_axis(axis, x.rank) for axis in axes}
+    wide = b.cast(x, np.float32) if x.dtype == np.float16 else x
+    total = b.div(b.reduce(wide, "sum", axes), math.prod(x.shape[axis] for axis in axes))
+    result = b.cast(total, x.dtype)
+    return result if keep else b.reshape(result, (n for axis, n in enumerate(x.shape) if axis not in axes))
+
+
+def standardize(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    """(x − mean) / √(variance + epsilon): the heart of layer, instance and group norm."""
+    wide = b.cast(x, np.promote_types(x.dtype, np.float32))
+    centred = b.sub(wide, mean(b, wide, axes))
+    variance = mean(b, b.mul(centred, centred), axes)
+    return b.cast(b.mul(centred, b.apply("rsqrt", b.add(variance, epsilon))), x.dtype)
+
+
+def log_softmax(b: Builder, x: Tensor, axis: int) -> Tensor:
+    shifted = b.sub(x, b.reduce(x, "max", [axis]))
+    return b.sub(shifted, b.apply("log", b.reduce(b.apply("exp", shifted), "sum", [axis])))
+
+
+def positions(b: Builder, x: Tensor, axis: int) -> Tensor:
+    """0, 1, 2 … along one axis of x, as int32, ready to broadcast."""
+    axis = normal_axis(axis, x.rank)
+    return b.constant(np.arange(x.shape[axis], dtype=np.int32).reshape(replaced((1,) * x.rank, axis, x.shape[axis])))
+
+
+def arg_extreme(b: Builder, x: Tensor, combiner: str, axis: int, last: bool = False) -> Tensor:
+    """Where the first (or last) "max" or "min" is, as int32, with the axis kept."""
+    hit = b.apply("equal", x, b.reduce(x, combiner, [axis]))
+    if x.dtype.kind == "f":
+        hit = b.apply("or", hit, b.apply("isnan", x))
+    places = b.where(hit, positions(b, x, axis), -1 if last else 2**31 - 1)
+    return b.reduce(places, "max" if last else "min", [axis])
+
+
+def running(b: Builder, x: Tensor, combiner: str, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+    """The cumulative "sum" or "prod"."""
+    axis = normal_axis(axis, x.rank)
+    step = -1 if reverse else 1
+    x = b.slice_axis(x, axis, None, None, step)
+    if exclusive and x.size:
+        x = b.pad(x, [(1, -1) if each == axis else (0, 0) for each in range(x.rank)], int(combiner == "prod"))
+    return b.slice_axis(b.scan(x, combiner, axis), axis, None, None, step)
+
+
+def tile(b: Builder, x: Tensor, repeats: Sequence[int]) -> Tensor:
+    require(len(repeats) == x.rank, "repeats {} do not fit shape {}", repeats, x.shape)
+    pairs = list(zip(map(int, repeats), x.shape, strict=True))
+    spread = b.reshape(x, (n for extent in x.shape for n in (1, extent)))
+    return b.reshape(b.broadcast(spread, (n for pair in pairs for n in pair)), map(math.prod, pairs))
+
+
+def _flat_indices(b: Builder, indices: Tensor, extents: Sequence[int]) -> Tensor:
+    """Coordinates along the last axis of `indices` as one number. Gathering each from a table checks its range."""
+    flat = b.full(indices.shape[:-1], 0, np.int32)
+    for axis, extent in enumerate(extents):
+        table = b.constant(np.arange(extent, dtype=np.int32) * math.prod(extents[axis + 1 :]))
+        term = b.gather(table, b.reshape(b.slice_axis(indices, -1, axis, axis + 1), flat.shape), 0)
+        flat = b.add(flat, term) if axis else term
+    return flat
+
+
+def gather_nd(b: Builder, x: Tensor, indices: Tensor, batch_axes: int = 0) -> Tensor:
+    require(indices.rank > batch_axes and batch_axes + indices.shape[-1] <= x.rank, "{} cannot index {}", indices, x)
+    indexed = batch_axes + indices.shape[-1]
+    flat = _flat_indices(b, indices, x.shape[batch_axes:indexed])
+    if batch_axes:
+        starts = np.arange(math.prod(x.shape[:batch_axes]), dtype=np.int32) * math.prod(x.shape[batch_axes:indexed])
+        flat = b.add(flat, b.constant(starts.reshape(x.shape[:batch_axes] + (1,) * (flat.rank - batch_axes))))
+    return b.gather(b.reshape(x, (math.prod(x.shape[:indexed]), *x.shape[indexed:])), flat, 0)
+
+
+def scatter_nd(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, combiner: str = "last") -> Tensor:
+    require(indices.rank and indices.shape[-1] <= x.rank, "{} cannot index {}", indices, x)
+    indexed = indices.shape[-1]
+    flat = _flat_indices(b, indices, x.shape[:indexed])
+    shape = (flat.size, math.prod(x.shape[indexed:]))
+    rows = b.reshape(x, (math.prod(x.shape[:indexed]), shape[1]))
+    places = b.broadcast(b.reshape(flat, (flat.size, 1)), shape)
+    return b.reshape(b.scatter(rows, places, b.reshape(updates, shape), 0, combiner), x.shape)

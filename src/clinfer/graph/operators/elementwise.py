@@ -1,0 +1,143 @@
+"""Operators that work on each element alone. Operands have one rank and broadcast as in NumPy."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from clinfer.graph.operators.base import Kind, Operator, Signature, require, widened
+from clinfer.graph.tensor import Array, DType, Shape, Tensor
+
+BOOL = np.dtype(np.bool_)
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape != result:
+            pairs = list(zip(result, shape, strict=True))
+            require(all(a == b or 1 in (a, b) for a, b in pairs), "shapes {} and {} do not broadcast", result, shape)
+            result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def _operator(compute: Callable[..., Any], kinds: str, result: DType | None = None) -> Operator:
+    """`kinds` lists the NumPy type kinds that it takes."""
+
+    def infer(*operands: Tensor) -> Signature:
+        dtype = operands[0].dtype
+        require(dtype.kind in kinds, "it does not take {}", dtype)
+        require(operands[-1].dtype == dtype, "its operands are {} and {}", dtype, operands[-1].dtype)
+        return broadcast_shape(*(operand.shape for operand in operands)), dtype if result is None else result
+
+    return Operator(Kind.ELEMENTWISE, infer, lambda *arrays: compute(*map(widened, arrays)))
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _floor_divide(a: Array, b: Array) -> Any:
+    return np.floor(a / b) if a.dtype.kind == "f" else a // b
+
+
+def _round_away(x: Array) -> Any:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _power(a: Array, b: Array) -> Any:
+    if a.dtype.kind != "i":
+        return np.power(a, b)
+    return np.where(b >= 0, np.power(a, np.abs(b)), np.where(np.abs(a) == 1, np.power(a, b & 1), 0))
+
+
+def _mul_high_rounded(a: Array, b: Array) -> Any:
+    return np.minimum((a.astype(np.int64) * b + (1 << 30)) >> 31, 2**31 - 1)
+
+
+def _shift_right_rounded(x: Array, count: Array) -> Any:
+    mask = (np.int64(1) << count) - 1
+    return (x >> count) + ((x & mask) > (mask >> 1) + (x < 0))
+
+
+def _infer_where(condition: Tensor, a: Tensor, b: Tensor) -> Signature:
+    require(condition.dtype == BOOL, "its condition is {}, not bool", condition.dtype)
+    require(a.dtype == b.dtype, "its operands are {} and {}", a.dtype, b.dtype)
+    return broadcast_shape(condition.shape, a.shape, b.shape), a.dtype
+
+
+def _infer_cast(x: Tensor, *, dtype: DType) -> Signature:
+    return x.shape, dtype
+
+
+def _infer_bitcast(x: Tensor, *, dtype: DType) -> Signature:
+    require(x.dtype.itemsize == dtype.itemsize, "{} and {} differ in size", x.dtype, dtype)
+    return x.shape, dtype
+
+
+_FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,  # halves go to the even neighbour
+    "round_away": _round_away,  # halves go away from zero
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "atan2": np.arctan2,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "erf": _erf,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+
+OPERATORS: dict[str, Operator] = {
+    **{name: _operator(function, "f") for name, function in _FLOAT_FUNCTIONS.items()},
+    "neg": _operator(np.negative, "fiu"),
+    "abs": _operator(np.abs, "fiu"),
+    "sign": _operator(np.sign, "fiu"),
+    "add": _operator(np.add, "fiu"),
+    "sub": _operator(np.subtract, "fiu"),
+    "mul": _operator(np.multiply, "fiu"),
+    "div": _operator(_divide, "fiu"),  # integers round towards zero, and dividing one by zero gives zero
+    "floor_div": _operator(_floor_divide, "fiu"),
+    "mod": _operator(np.mod, "fiu"),  # with the divisor's sign
+    "fmod": _operator(np.fmod, "fiu"),  # with the dividend's sign
+    "pow": _operator(_power, "fiu"),
+    "max": _operator(np.maximum, "fiub"),
+    "min": _operator(np.minimum, "fiub"),
+    "not": _operator(np.invert, "iub"),  # these four are logical on bool and bitwise on integers
+    "and": _operator(np.bitwise_and, "iub"),
+    "or": _operator(np.bitwise_or, "iub"),
+    "xor": _operator(np.bitwise_xor, "iub"),
+    "shift_left": _operator(np.left_shift, "iu"),
+    "shift_right": _operator(np.right_shift, "iu"),
+    # Fixed-point steps on int32: a·b / 2³¹ with halves rounded up, and x / 2ⁿ with halves away from zero.
+    "mul_high_rounded": _operator(_mul_high_rounded, "i"),
+    "shift_right_rounded": _operator(_shift_right_rounded, "i"),
+    "equal": _operator(np.equal, "fiub", BOOL),
+    "less": _operator(np.less, "fiub", BOOL),
+    "less_equal": _operator(np.less_equal, "fiub", BOOL),
+    "isnan": _operator(np.isnan, "f", BOOL),
+    "where": Operator(Kind.ELEMENTWISE, _infer_where, np.where),
+    "cast": Operator(Kind.ELEMENTWISE, _infer_cast, lambda x, *, dtype: x.astype(dtype)),
+    "bitcast": Operator(Kind.ELEMENTWISE, _infer_bitcast, lambda x, *, dtype: x.view(dtype)),
+}

@@ -1,0 +1,99 @@
+"""Tensors, the nodes that yield them, and graphs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from clinfer.graph.constant import Constant
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """real = scale × (stored − zero point), for the whole tensor or for each index along `axis`."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A node of the model's file, under the file's own names."""
+
+    name: str
+    operator: str
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.name!r}"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Tensor:
+    """A value together with the node that yields it: an input, a constant, or one operator applied to tensors."""
+
+    op: str
+    inputs: tuple[Tensor, ...]
+    attrs: Mapping[str, Any]
+    shape: Shape
+    dtype: DType
+    layers: tuple[Layer, ...] = ()
+    constant: Constant | None = None
+    quantization: Quantization | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+
+@dataclass(eq=False)
+class Graph:
+    """Named inputs and outputs of known shape. `nodes` holds all that the outputs need, producers first."""
+
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    nodes: list[Tensor] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.nodes = ancestry(self.outputs.values())
+
+    def consumers(self) -> dict[Tensor, list[Tensor]]:
+        found: dict[Tensor, list[Tensor]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for source in dict.fromkeys(node.inputs):
+                found[source].append(node)
+        return found
+
+
+def ancestry(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors and all that they depend on, producers first. Not recursive, as models are deep."""
+    done: dict[Tensor, None] = {}
+    for root in tensors:
+        stack = [(root, iter(root.inputs))]
+        while stack:
+            node, remaining = stack[-1]
+            for source in remaining:
+                if source not in done:
+                    stack.append((source, iter(source.inputs)))
+                    break
+            else:
+                done[node] = None
+                stack.pop()
+    return list(done)

@@ -1,0 +1,105 @@
+"""Sliding-window layers composed of convolution and pooling. Tensors are [batch, *spatial, channels]."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from clinfer.graph.builder import Builder
+from clinfer.graph.operators.base import replaced, require
+from clinfer.graph.tensor import Array, Tensor
+
+Pads = Sequence[tuple[int, int]]
+
+
+def same_pads(extents: Sequence[int], window: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Pads:
+    """Padding that gives ⌈extent / stride⌉ positions, an odd element going after."""
+    totals = (
+        max((-(-extent // stride) - 1) * stride + (size - 1) * dilation + 1 - extent, 0)
+        for extent, size, stride, dilation in zip(extents, window, strides, dilations, strict=True)
+    )
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+def window_counts(
+    extents: Sequence[int],
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Pads,
+    counted_pads: Pads | None = None,
+) -> Array:
+    """How many elements each window position covers, as [1, *positions, 1]. `counted_pads` count as elements."""
+    counts = []
+    for axis, extent in enumerate(extents):
+        (before, after), (low, high) = pads[axis], counted_pads[axis] if counted_pads else (0, 0)
+        taps = np.arange(window[axis]) * dilations[axis]
+        places = np.arange(-before, extent + after - taps[-1], strides[axis])[:, None] + taps
+        counts.append(((places >= -low) & (places < extent + high)).sum(axis=1))
+    table: Array = functools.reduce(np.multiply.outer, counts)[None, ..., None]
+    return table[(slice(1),) * table.ndim] if table.size and table.min() == table.max() else table
+
+
+def average_pool(
+    b: Builder,
+    x: Tensor,
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Pads,
+    counted_pads: Pads | None = None,
+) -> Tensor:
+    total = b.pool(b.cast(x, np.promote_types(x.dtype, np.float32)), "sum", window, strides, dilations, pads)
+    counts = window_counts(x.shape[1:-1], window, strides, dilations, pads, counted_pads)
+    return b.cast(b.mul(total, b.constant(1 / np.maximum(counts, 1), total.dtype)), x.dtype)
+
+
+def conv_transpose(
+    b: Builder,
+    x: Tensor,
+    weights: Tensor,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    crops: Sequence[int],
+    extents: Sequence[int],
+    groups: int = 1,
+) -> Tensor:
+    """Weights are [*window, channels / groups, filters]. The result starts `crops` in and has the spatial `extents`.
+
+    Each phase of the stride is an ordinary convolution with its own share of the taps. All phases run as one
+    convolution with more filters, which are then interleaved, so no multiplication is spent on inserted zeros.
+    """
+    rank = x.rank - 2
+    fits = weights.rank == x.rank and len(strides) == len(dilations) == len(crops) == len(extents) == rank
+    require(fits and min(*strides, *dilations) > 0, "weights {} do not fit an input of {}", weights.shape, x.shape)
+    *_, depth, filters = weights.shape
+    require(groups > 0 and filters % groups == 0, "{} filters cannot form {} groups", filters, groups)
+    for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True)):
+        weights = _spread(b, weights, axis, dilation, stride)
+    taps = [size // stride for size, stride in zip(weights.shape, strides, strict=False)]
+    phased = b.reshape(weights, (*(n for pair in zip(taps, strides, strict=True) for n in pair), depth, groups, -1))
+    phased = b.transpose(phased, (*range(0, 2 * rank, 2), -3, -2, *range(1, 2 * rank, 2), -1))
+    flipped = b.slice(b.reshape(phased, (*taps, depth, -1)), [slice(None, None, -1)] * rank)
+    phases = b.conv(x, flipped, [1] * rank, [1] * rank, [(size - 1, size - 1) for size in taps], groups)
+
+    batch, *steps, _ = phases.shape
+    split = b.reshape(phases, (batch, *steps, groups, *strides, filters // groups))
+    order = (0, *(n for axis in range(1, rank + 1) for n in (axis, rank + 1 + axis)), rank + 1, -1)
+    full = [math.prod(pair) for pair in zip(steps, strides, strict=True)]
+    joined = b.reshape(b.transpose(split, order), (batch, *full, filters))
+    pads = [(-crop, crop + extent - size) for crop, extent, size in zip(crops, extents, full, strict=True)]
+    return b.pad(joined, [(0, 0), *pads, (0, 0)])
+
+
+def _spread(b: Builder, weights: Tensor, axis: int, dilation: int, stride: int) -> Tensor:
+    """Puts the dilation's zeros between the taps, and zeros after them up to a multiple of the stride."""
+
+    def lengthened(tensor: Tensor, along: int, amount: int) -> Tensor:
+        return b.pad(tensor, [(0, amount if each == along else 0) for each in range(tensor.rank)])
+
+    size = weights.shape[axis]
+    apart = lengthened(b.reshape(weights, replaced(weights.shape, axis, size, 1)), axis + 1, dilation - 1)
+    span = (size - 1) * dilation + 1
+    joined = b.reshape(apart, replaced(weights.shape, axis, size * dilation))
+    return lengthened(joined, axis, span + -span % stride - size * dilation)
