@@ -50,8 +50,9 @@ def exported(
     def write(path: Path) -> None:
         import torch
 
-        # Batch 2, because the dynamo exporter takes an extent of 1 for a constant.
-        feeds = make_feeds(np.random.default_rng(0), 2)
+        # The dynamo exporter takes an extent of 1 for a constant.
+        batch = 2 if any(0 in axes for axes in inputs.values()) else 1
+        feeds = make_feeds(np.random.default_rng(0), batch)
         example = tuple(torch.from_numpy(feeds[input_name]) for input_name in inputs)
         dynamo = exporter == "dynamo"
         module = make_module()

@@ -86,7 +86,8 @@ def vit(seeded: bool) -> nn.Module:
     from transformers import ViTConfig, ViTForImageClassification
 
     if seeded:
-        return Selected(roughened(ViTForImageClassification(ViTConfig(num_labels=1000))), "logits")
+        config = ViTConfig(num_labels=1000)  # type: ignore[call-arg]
+        return Selected(roughened(ViTForImageClassification(config)), "logits")
     return Selected(ViTForImageClassification.from_pretrained("google/vit-base-patch16-224"), "logits")
 
 
