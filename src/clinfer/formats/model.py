@@ -51,6 +51,8 @@ class Stage:
     host_step: Callable[[Values, Run], None] | None = None
     host_layer: Layer | None = None
     rest: Part | None = None
+    fallback: str | None = None
+    """Why `host_layer` is not on the device. None where the host step drives, as `HostNode.drives` has it."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,86 @@
+"""Loop and Scan. The host counts the iterations, and the body runs like any other graph."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from clinfer.formats.model import TensorInfo
+from clinfer.formats.onnx.nodes import Node
+from clinfer.graph import Array
+from clinfer.graph.operators.base import require
+
+Body = Callable[[Sequence[Any]], list[Any]]
+
+
+def _stacked(steps: Sequence[Array], info: TensorInfo, axis: int = 0) -> Array:
+    """With no steps, only the body's declaration can tell the shape."""
+    if steps:
+        return np.stack(steps, axis)
+    extents = [extent if isinstance(extent, int) else 0 for extent in info.shape or ()]
+    return np.moveaxis(np.empty((0, *extents), info.dtype), 0, axis)
+
+
+def _loop(node: Node, body: Body, limit: Array | None = None, condition: Array | None = None, *state: Any) -> list[Any]:
+    require(limit is not None or condition is not None, "it has neither a count nor a condition, so it never ends")
+    going = np.array(True) if condition is None else condition
+    gathered = node["body"].outputs[1 + len(state) :]
+    history = []
+    for iteration in itertools.count() if limit is None else range(limit.item()):
+        if condition is not None and not going.item():
+            break
+        going, *results = body([np.array(iteration, np.int64), going, *state])
+        state = tuple(results[: len(state)])
+        history.append(results[len(state) :])
+    return [*state, *(_stacked([step[at] for step in history], info) for at, info in enumerate(gathered))]
+
+
+def _scan(node: Node, body: Body, *inputs: Array) -> list[Any]:
+    if node.version < 9:
+        return _scan_batches(node, body, *inputs)
+    count = node["num_scan_inputs"]
+    state, scanned = list(inputs[:-count]), inputs[-count:]
+    axes = node.get("scan_input_axes", [0] * count)
+    backwards = node.get("scan_input_directions", [0] * count)
+    lines = [
+        np.moveaxis(array, axis, 0)[:: -1 if back else 1]
+        for array, axis, back in zip(scanned, axes, backwards, strict=True)
+    ]
+    state, history = _steps(body, state, lines)
+    gathered = node["body"].outputs[len(state) :]
+    axes = node.get("scan_output_axes", [0] * len(gathered))
+    backwards = node.get("scan_output_directions", [0] * len(gathered))
+    return state + [
+        _stacked([step[at] for step in history[:: -1 if backwards[at] else 1]], info, axes[at])
+        for at, info in enumerate(gathered)
+    ]
+
+
+def _steps(body: Body, state: list[Array], lines: Sequence[Array]) -> tuple[list[Array], list[list[Array]]]:
+    require(len({len(line) for line in lines}) == 1, "its scanned inputs differ in length")
+    history = []
+    for step in range(len(lines[0])):
+        results = body([*state, *(line[step, ...] for line in lines)])
+        state = results[: len(state)]
+        history.append(results[len(state) :])
+    return state, history
+
+
+def _scan_batches(node: Node, body: Body, lengths: Array | None, *inputs: Array) -> list[Any]:
+    """Opset 8 has a batch axis, and a length for each of its rows."""
+    count = node["num_scan_inputs"]
+    backwards = node.get("directions", [0] * count)
+    rows = []
+    for row in range(len(inputs[-1])):
+        length = inputs[-1].shape[1] if lengths is None else lengths[row]
+        lines = [x[row, :length][:: -1 if back else 1] for x, back in zip(inputs[-count:], backwards, strict=True)]
+        state, history = _steps(body, [x[row, ...] for x in inputs[:-count]], lines)
+        idle = inputs[-1].shape[1] - length
+        rows.append(
+            state + [np.stack([*each, *[np.zeros_like(each[0])] * idle]) for each in zip(*history, strict=True)]
+        )
+    return [np.stack(column) for column in zip(*rows, strict=True)]
+
+
+LOOPS: dict[str, Callable[..., list[Any]]] = {"Loop": _loop, "Scan": _scan}

@@ -1,0 +1,92 @@
+"""What a converter is given, and how it declines."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from clinfer.errors import Error, ModelError
+from clinfer.formats.onnx.nodes import Node
+from clinfer.formats.onnx.tensors import element_type, is_plain
+from clinfer.graph import Array, Builder, DType, Tensor
+from clinfer.graph.builder import normal_axis
+from clinfer.graph.operators.base import replaced, require
+
+Converter = Callable[..., Tensor | list[Tensor] | tuple[Tensor | None, ...]]
+"""Takes a StageBuilder, the node and its inputs (None where left out). Several outputs are a tuple, and an ONNX
+sequence is a list."""
+
+MAX_PARAMETER = 2**20
+"""The most elements in a tensor that stands for a shape, a list of axes or the like."""
+
+
+class HostOnly(Exception):
+    """This node, with these inputs, has no form in the vocabulary. The message says why."""
+
+
+class NotComputedYet(Exception):
+    """The converter needs the numbers in a tensor that this stage has yet to compute."""
+
+
+class StageBuilder(Builder):
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.inputs: dict[str, Tensor] = {}
+        self._values = values
+        self._names: dict[Tensor, str] = {}
+        self._read: set[str] = set()
+
+    def named_input(self, name: str) -> Tensor:
+        if name not in self.inputs:
+            self.inputs[name] = self.input(self._values[name].shape, self._values[name].dtype)
+            self._names[self.inputs[name]] = name
+        return self.inputs[name]
+
+    def read(self) -> frozenset[str]:
+        return frozenset(self._read)
+
+    def value(self, x: Tensor) -> Array:
+        """The numbers in one of the node's own inputs."""
+        require(x.size <= MAX_PARAMETER, "an input of shape {} is too large for a parameter", x.shape)
+        if x.constant is not None:
+            return x.constant.array()
+        if x not in self._names:
+            raise NotComputedYet
+        self._read.add(self._names[x])
+        return np.array(self._values[self._names[x]])
+
+    def ints(self, x: Tensor) -> list[int]:
+        return list(map(int, self.value(x).ravel().tolist()))
+
+    def listed(self, node: Node, name: str, x: Tensor | None) -> list[int] | None:
+        """Integers that were an attribute in early operator sets, and are an input in later ones."""
+        if x is not None:
+            return self.ints(x)
+        return list(node[name]) if name in node.attrs else None
+
+    def wide(self, x: Tensor) -> Tensor:
+        """At least single precision."""
+        return x if x.dtype == np.float64 else self.cast(x, np.float32)
+
+    def along(self, vector: Tensor, axis: int, rank: int) -> Tensor:
+        """Shapes a vector, or a single number, to broadcast along one axis."""
+        return self.reshape(vector, replaced((1,) * rank, normal_axis(axis, rank), vector.size) if rank else ())
+
+    def arange(self, count: int, axis: int = 0, rank: int = 1) -> Tensor:
+        """0, 1, 2 … as int32, along one axis."""
+        require(0 <= count <= 2**27, "an extent of {} is beyond the limit", count)
+        return self.along(self.constant(np.arange(count, dtype=np.int32)), axis, rank)
+
+
+def device_type(code: int) -> DType:
+    dtype = element_type(code)
+    if not is_plain(dtype):
+        raise HostOnly(f"a device cannot hold {dtype}")
+    return dtype
+
+
+def blamed(node: Node, error: Exception) -> Error:
+    """The error under the layer's name. Python's own errors mean inputs or attributes that break the specification."""
+    if isinstance(error, Error):
+        return type(error)(f"{node.layer}: {error}")
+    return ModelError(f"{node.layer}: its inputs or attributes are not valid ({type(error).__name__}: {error})")

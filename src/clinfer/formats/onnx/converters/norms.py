@@ -1,0 +1,91 @@
+"""Normalisations. Statistics are taken in at least single precision."""
+
+import math
+from collections.abc import Sequence
+
+from clinfer.formats.onnx.converters.base import Converter, StageBuilder
+from clinfer.formats.onnx.converters.reductions import REDUCTIONS
+from clinfer.formats.onnx.nodes import Node
+from clinfer.graph import Tensor, compose
+from clinfer.graph.builder import normal_axis
+
+
+def _moments(b: StageBuilder, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    mean = compose.mean(b, b.wide(x), axes)
+    centred = b.sub(b.wide(x), mean)
+    return mean, compose.mean(b, b.mul(centred, centred), axes)
+
+
+def _per_channel(b: StageBuilder, values: Tensor, x: Tensor) -> Tensor:
+    """Before opset 9, batch norm could also have values for each position."""
+    return b.reshape(b.cast(values, x.dtype), (*values.shape, *[1] * (x.rank - 1 - values.rank)))
+
+
+def _batch_norm(
+    b: StageBuilder, node: Node, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
+) -> tuple[Tensor, ...]:
+    updated: list[Tensor] = []
+    if node.get("training_mode"):
+        kept, axes = node.get("momentum", 0.9), [0, *range(2, x.rank)]
+        current = [b.reshape(moment, mean.shape) for moment in _moments(b, x, axes)]
+        for old, new in zip((mean, variance), current, strict=True):
+            updated.append(b.add(b.mul(old, kept), b.cast(b.mul(new, 1 - kept), old.dtype)))
+        mean, variance = current
+    scale, bias, mean, variance = (b.cast(each, b.wide(x).dtype) for each in (scale, bias, mean, variance))
+    factor = b.mul(scale, b.apply("rsqrt", b.add(variance, node.get("epsilon", 1e-5))))
+    offset = b.sub(bias, b.mul(mean, factor))
+    return b.add(b.mul(x, _per_channel(b, factor, x)), _per_channel(b, offset, x)), *updated
+
+
+def _instance_norm(b: StageBuilder, node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    y = compose.standardize(b, x, range(2, x.rank), node.get("epsilon", 1e-5))
+    return b.add(b.mul(y, _per_channel(b, scale, x)), _per_channel(b, bias, x))
+
+
+def _group_norm(b: StageBuilder, node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    groups = node["num_groups"]
+    grouped = b.reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
+    y = compose.standardize(b, grouped, [2], node.get("epsilon", 1e-5))
+    if scale.size == x.shape[1]:  # opset 18 has a value for each group, and later ones for each channel
+        y = b.reshape(y, x.shape)
+    return b.reshape(b.add(b.mul(y, _per_channel(b, scale, y)), _per_channel(b, bias, y)), x.shape)
+
+
+def layer_norm(
+    b: StageBuilder, node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None, epsilon: float = 1e-5
+) -> tuple[Tensor, ...]:
+    axes, epsilon = range(normal_axis(node.get("axis", -1), x.rank), x.rank), node.get("epsilon", epsilon)
+    y = b.mul(compose.standardize(b, x, axes, epsilon), b.cast(scale, x.dtype))
+    y = y if bias is None else b.add(y, b.cast(bias, x.dtype))
+    if not any(node.outputs[1:]):
+        return (y,)
+    mean, variance = _moments(b, x, axes)
+    return y, mean, b.apply("rsqrt", b.add(variance, epsilon))
+
+
+def rms_norm(b: StageBuilder, node: Node, x: Tensor, scale: Tensor, epsilon: float = 1e-5) -> tuple[Tensor, Tensor]:
+    wide, axes = b.wide(x), range(normal_axis(node.get("axis", -1), x.rank), x.rank)
+    factor = b.apply("rsqrt", b.add(compose.mean(b, b.mul(wide, wide), axes), node.get("epsilon", epsilon)))
+    return b.mul(b.cast(b.mul(wide, factor), scale.dtype), scale), factor
+
+
+def _lp_norm(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+    norm = REDUCTIONS[f"ReduceL{node.get('p', 2)}"](b, x, [node.get("axis", -1)])
+    return b.where(b.apply("equal", norm, 0), 0, b.div(x, norm))
+
+
+def _mean_variance_norm(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+    mean, variance = _moments(b, x, node.get("axes", (0, 2, 3)) or range(x.rank))
+    return b.cast(b.div(b.sub(b.wide(x), mean), b.add(b.apply("sqrt", variance), node.get("epsilon", 1e-9))), x.dtype)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "BatchNormalization": _batch_norm,
+    "InstanceNormalization": _instance_norm,
+    "GroupNormalization": _group_norm,
+    "LayerNormalization": layer_norm,
+    "RMSNormalization": rms_norm,
+    "SimplifiedLayerNormalization": rms_norm,  # ONNX Runtime's name for it, in the standard domain
+    "LpNormalization": _lp_norm,
+    "MeanVarianceNormalization": _mean_variance_norm,
+}

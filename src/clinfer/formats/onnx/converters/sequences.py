@@ -1,0 +1,52 @@
+"""Sequences whose length is known while tracing are lists of tensors, and cost nothing on the device."""
+
+from clinfer.formats.onnx.converters.base import MAX_PARAMETER, Converter, StageBuilder
+from clinfer.formats.onnx.converters.shapes import pieces
+from clinfer.formats.onnx.nodes import Node
+from clinfer.graph import Tensor
+from clinfer.graph.builder import normal_axis
+from clinfer.graph.operators.base import replaced, require
+
+
+def _split(b: StageBuilder, node: Node, x: Tensor, split: Tensor | None = None) -> list[Tensor]:
+    axis = normal_axis(node.get("axis", 0), x.rank)
+    if split is not None and split.rank:
+        return pieces(b, x, axis, b.ints(split))
+    size = 1 if split is None else b.value(split).item()
+    require(size > 0 and x.shape[axis] <= size * MAX_PARAMETER, "it cannot cut {} into pieces of {}", x.shape, size)
+    parts = [b.slice_axis(x, axis, start, start + size) for start in range(0, x.shape[axis], size)]
+    if split is None and not node.get("keepdims", 1):
+        return [b.reshape(part, replaced(x.shape, axis)) for part in parts]
+    return parts
+
+
+def _join(b: StageBuilder, node: Node, parts: list[Tensor]) -> Tensor:
+    if node.get("new_axis"):
+        parts = [b.move_axis(b.with_rank(part, part.rank + 1), 0, node["axis"]) for part in parts]
+    return b.concat(parts, node["axis"])
+
+
+def _insert(
+    b: StageBuilder, node: Node, parts: list[Tensor], x: Tensor, position: Tensor | None = None
+) -> list[Tensor]:
+    at = len(parts) if position is None else b.value(position).item()
+    require(abs(at) <= len(parts), "position {} is outside a sequence of {}", at, len(parts))
+    return [*parts[:at], x, *parts[at:]]
+
+
+def _erase(b: StageBuilder, node: Node, parts: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
+    kept = list(parts)
+    del kept[-1 if position is None else b.value(position).item()]
+    return kept
+
+
+CONVERTERS: dict[str, Converter] = {
+    "SequenceEmpty": lambda b, node: [],
+    "SequenceConstruct": lambda b, node, *parts: list(parts),
+    "SequenceAt": lambda b, node, parts, position: parts[b.value(position).item()],
+    "SequenceLength": lambda b, node, parts: b.constant(len(parts), "int64"),
+    "SequenceInsert": _insert,
+    "SequenceErase": _erase,
+    "SplitToSequence": _split,
+    "ConcatFromSequence": _join,
+}

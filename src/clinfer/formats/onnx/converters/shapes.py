@@ -1,0 +1,192 @@
+"""Operators that make shapes and simple tensors, or rearrange elements in a fixed way."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from clinfer.formats.onnx.converters.base import Converter, StageBuilder, device_type
+from clinfer.formats.onnx.nodes import Node
+from clinfer.formats.onnx.tensors import MAX_ELEMENTS, MAX_RANK
+from clinfer.graph import Constant, Tensor, compose
+from clinfer.graph.builder import normal_axis
+from clinfer.graph.operators.base import require
+
+
+def _extents(b: StageBuilder, shape: Tensor) -> list[int]:
+    require(shape.size <= MAX_RANK, "it asks for rank {}, and the limit is {}", shape.size, MAX_RANK)
+    extents = b.ints(shape)
+    require(math.prod(extents) <= MAX_ELEMENTS, "its shape {} has more than {} elements", extents, MAX_ELEMENTS)
+    return extents
+
+
+def _reshape(b: StageBuilder, node: Node, x: Tensor, shape: Tensor | None = None) -> Tensor:
+    extents = list(node["shape"]) if shape is None else _extents(b, shape)
+    if 0 in extents and not node.get("allowzero"):
+        extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
+        if 0 in extents and -1 in extents:
+            rest = math.prod(filter(None, x.shape)) // -math.prod(filter(None, extents))
+            extents[extents.index(-1)] = rest
+    return b.reshape(x, extents)
+
+
+def _flatten(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+    axis = node.get("axis", 1)
+    require(abs(axis) <= x.rank, "axis {} is out of range for rank {}", axis, x.rank)
+    return b.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+def _squeeze(b: StageBuilder, node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    listed = b.listed(node, "axes", axes) or [axis for axis, extent in enumerate(x.shape) if extent == 1]
+    dropped = {normal_axis(axis, x.rank) for axis in listed}
+    require(all(x.shape[axis] == 1 for axis in dropped), "axes {} of shape {} are not all 1", listed, x.shape)
+    return b.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
+
+
+def _unsqueeze(b: StageBuilder, node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    listed = node["axes"] if axes is None else b.ints(axes)
+    shape, rank = list(x.shape), x.rank + len(listed)
+    require(rank <= MAX_RANK, "it asks for rank {}, and the limit is {}", rank, MAX_RANK)
+    for axis in sorted(normal_axis(axis, rank) for axis in listed):
+        shape.insert(axis, 1)
+    return b.reshape(x, shape)
+
+
+def _expand(b: StageBuilder, node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    return b.broadcast(x, np.broadcast_shapes(x.shape, _extents(b, shape)))
+
+
+def _slice(
+    b: StageBuilder,
+    node: Node,
+    x: Tensor,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    firsts = node["starts"] if starts is None else b.ints(starts)
+    lasts = node["ends"] if ends is None else b.ints(ends)
+    listed = b.listed(node, "axes", axes) or range(len(firsts))
+    strides = b.listed(node, "steps", steps) or [1] * len(firsts)
+    cuts = [slice(None)] * x.rank
+    for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
+        # Unlike Python, ONNX moves a start before the first element onto it when going backwards.
+        cuts[normal_axis(axis, x.rank)] = slice(max(start, -x.shape[axis]), end, step)
+    return b.slice(x, cuts)
+
+
+def pieces(b: StageBuilder, x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
+    fits = sum(sizes) == x.shape[normal_axis(axis, x.rank)] and min(sizes, default=0) >= 0
+    require(fits, "pieces of {} do not make up axis {} of shape {}", sizes, axis, x.shape)
+    return [b.slice_axis(x, axis, *ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def _split(b: StageBuilder, node: Node, x: Tensor, split: Tensor | None = None) -> tuple[Tensor, ...]:
+    axis = normal_axis(node.get("axis", 0), x.rank)
+    size = -(-x.shape[axis] // len(node.outputs))
+    even = [min(size, max(x.shape[axis] - at * size, 0)) for at in range(len(node.outputs))]
+    return tuple(pieces(b, x, axis, b.listed(node, "split", split) or even))
+
+
+def _pad(
+    b: StageBuilder,
+    node: Node,
+    x: Tensor,
+    pads: Tensor | None = None,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+) -> Tensor:
+    amounts = node["pads"] if pads is None else b.ints(pads)
+    listed = range(x.rank) if axes is None else b.ints(axes)
+    require(len(amounts) == 2 * len(listed), "pads {} do not fit shape {}", amounts, x.shape)
+    pairs = [(0, 0)] * x.rank
+    for position, axis in enumerate(listed):
+        pairs[normal_axis(axis, x.rank)] = amounts[position], amounts[len(listed) + position]
+    mode = node.choice("mode", "constant", ("constant", "reflect", "edge", "wrap", "symmetric"))
+    return b.pad(x, pairs, value if value is not None and value.size else node.get("value", 0), mode)
+
+
+def _center_crop_pad(b: StageBuilder, node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    pairs = [(0, 0)] * x.rank
+    for axis, extent in zip(node.get("axes", range(x.rank)), _extents(b, shape), strict=True):
+        change = extent - x.shape[axis]
+        pairs[axis] = int(change / 2), change - int(change / 2)
+    return b.pad(x, pairs)
+
+
+def _depth_to_space(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+    size, (batch, channels, height, width) = node["blocksize"], x.shape
+    depth = channels // size**2
+    if node.choice("mode", "DCR", ("DCR", "CRD")) == "DCR":
+        blocks = b.transpose(b.reshape(x, (batch, size, size, depth, height, width)), (0, 3, 4, 1, 5, 2))
+    else:
+        blocks = b.transpose(b.reshape(x, (batch, depth, size, size, height, width)), (0, 1, 4, 2, 5, 3))
+    return b.reshape(blocks, (batch, depth, height * size, width * size))
+
+
+def _space_to_depth(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+    size, (batch, channels, height, width) = node["blocksize"], x.shape
+    order = node.choice("mode", "DCR", {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = b.transpose(b.reshape(x, (batch, channels, height // size, size, width // size, size)), order)
+    return b.reshape(blocks, (batch, channels * size**2, height // size, width // size))
+
+
+def _constant_of_shape(b: StageBuilder, node: Node, shape: Tensor) -> Tensor:
+    value = b.constant(node["value"]) if "value" in node.attrs else b.constant(0, np.float32)
+    return b.broadcast(b.reshape(value, ()), _extents(b, shape))
+
+
+def _range(b: StageBuilder, node: Node, *bounds: Tensor) -> Tensor:
+    start, limit, delta = (b.value(bound).item() for bound in bounds)
+    dtype = bounds[0].dtype
+    require(delta, "its step is zero")
+    if dtype.kind == "f":
+        count = max(math.ceil(dtype.type(limit - start).item() / delta), 0)
+    else:
+        count = len(range(start, limit, delta))
+    require(count <= MAX_ELEMENTS, "it has {} elements, and the limit is {}", count, MAX_ELEMENTS)
+    recipe = ("range", start, delta, count, dtype)
+    return b.constant(Constant((count,), dtype, lambda: (start + np.arange(count) * delta).astype(dtype), (), recipe))
+
+
+def _diagonals(b: StageBuilder, x: Tensor) -> Tensor:
+    """Column minus row, over the last two axes."""
+    return b.cast(b.sub(b.arange(x.shape[-1], 1, 2), b.arange(x.shape[-2], 0, 2)), np.int64)
+
+
+def _eye_like(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+    dtype = device_type(node["dtype"]) if "dtype" in node.attrs else x.dtype
+    return b.cast(b.apply("equal", _diagonals(b, x), node.get("k", 0)), dtype)
+
+
+def _triangle(b: StageBuilder, node: Node, x: Tensor, offset: Tensor | None = None) -> Tensor:
+    bound, diagonals = 0 if offset is None else b.reshape(offset, ()), _diagonals(b, x)
+    kept = b.apply("less_equal", bound, diagonals) if node.get("upper", 1) else b.apply("less_equal", diagonals, bound)
+    return b.where(kept, x, 0)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Identity": lambda b, node, x: x,
+    "Shape": lambda b, node, x: b.constant(x.shape[node.get("start") : node.get("end")], np.int64),
+    "Size": lambda b, node, x: b.constant(x.size, np.int64),
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Transpose": lambda b, node, x: b.transpose(x, node.get("perm") or reversed(range(x.rank))),
+    "Expand": _expand,
+    "Tile": lambda b, node, x, repeats: compose.tile(b, x, _extents(b, repeats)),
+    "Concat": lambda b, node, *parts: b.concat(parts, node["axis"]),
+    "Slice": _slice,
+    "Split": _split,
+    "Pad": _pad,
+    "CenterCropPad": _center_crop_pad,
+    "DepthToSpace": _depth_to_space,
+    "SpaceToDepth": _space_to_depth,
+    "ConstantOfShape": _constant_of_shape,
+    "Range": _range,
+    "EyeLike": _eye_like,
+    "Trilu": _triangle,
+}

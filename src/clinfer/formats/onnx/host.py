@@ -1,0 +1,100 @@
+"""Operators whose place is the host: the shape of their result depends on data, or they only pass values on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from clinfer.formats.onnx.nodes import Node
+from clinfer.graph import Array
+from clinfer.graph.operators.base import require
+
+
+def _non_zero(node: Node, x: Array) -> list[Array]:
+    return [np.array(np.nonzero(np.atleast_1d(x)), np.int64)]
+
+
+def _compress(node: Node, x: Array, condition: Array) -> list[Array]:
+    return [np.compress(condition, x, node.get("axis"))]
+
+
+def _unique(node: Node, x: Array) -> list[Array]:
+    axis = node.get("axis")
+    values, first, inverse, counts = np.unique(x, True, True, True, axis)
+    order = np.arange(len(first)) if node.get("sorted", 1) else np.argsort(first)
+    indices = first[order], np.argsort(order)[inverse.ravel()], counts[order]
+    return [np.take(values, order, axis or 0), *(each.astype(np.int64) for each in indices)]
+
+
+def _non_max_suppression(
+    node: Node,
+    boxes: Array,
+    scores: Array,
+    most: Array | None = None,
+    max_overlap: Array | None = None,
+    min_score: Array | None = None,
+) -> list[Array]:
+    fits = boxes.ndim == scores.ndim == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4)
+    require(fits, "boxes {} and scores {} do not fit each other", boxes.shape, scores.shape)
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if node.get("center_point_box"):
+        first, second = first - second / 2, first + second / 2
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    edges = np.concatenate([low, high, (high - low).prod(-1, keepdims=True)], -1).transpose(0, 2, 1)
+    count = 0 if most is None else most.item()
+    overlap = 0 if max_overlap is None else max_overlap.item()
+    eligible = np.ones(scores.shape, bool) if min_score is None else scores > min_score.item()
+    selected: list[tuple[int, int, int]] = []
+    for image, label in np.argwhere(eligible.any(-1)):
+        candidates = np.flatnonzero(eligible[image, label])
+        candidates = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
+        selected += [(image, label, box) for box in _survivors(edges[image], candidates, count, overlap)]
+    return [np.array(selected, np.int64).reshape(-1, 3)]
+
+
+def _survivors(edges: Array, candidates: Array, count: int, max_overlap: float) -> list[int]:
+    """Greedy, best first. The rows of `edges` are the low corner, the high corner and the area."""
+    kept: list[int] = []
+    edges = edges[:, candidates]
+    while candidates.size and len(kept) < count:
+        kept.append(candidates[0])
+        best, others = edges[:, :1], edges[:, 1:]
+        sides = np.maximum(np.minimum(best[2:4], others[2:4]) - np.maximum(best[:2], others[:2]), 0)
+        shared = sides[0] * sides[1]
+        with np.errstate(all="ignore"):
+            apart = ~(shared / (best[4] + others[4] - shared) > max_overlap)
+        candidates, edges = candidates[1:][apart], others[:, apart]
+    return kept
+
+
+def _element(node: Node, optional: Any) -> list[Any]:
+    require(optional is not None, "its optional input is empty")
+    return [optional]
+
+
+def _insert(node: Node, sequence: list[Array], x: Array, position: Array | None = None) -> list[Any]:
+    at = len(sequence) if position is None else position.item()
+    require(abs(at) <= len(sequence), "position {} is outside a sequence of {}", at, len(sequence))
+    return [[*sequence[:at], x, *sequence[at:]]]
+
+
+def _join(node: Node, sequence: list[Array]) -> list[Array]:
+    return [np.stack(sequence, node["axis"]) if node.get("new_axis") else np.concatenate(sequence, node["axis"])]
+
+
+HOST_OPERATORS: dict[str, Callable[..., list[Any]]] = {
+    "NonZero": _non_zero,
+    "Compress": _compress,
+    "Unique": _unique,
+    "NonMaxSuppression": _non_max_suppression,
+    "Identity": lambda node, value: [value],
+    "Optional": lambda node, value=None: [value],
+    "OptionalHasElement": lambda node, optional=None: [np.array(optional is not None)],
+    "OptionalGetElement": _element,
+    "SequenceAt": lambda node, sequence, position: [sequence[position.item()]],
+    "SequenceLength": lambda node, sequence: [np.array(len(sequence), np.int64)],
+    "SequenceInsert": _insert,
+    "ConcatFromSequence": _join,
+}
+SEQUENCE_OPERATORS = frozenset(["SequenceConstruct", "SequenceErase", "SplitToSequence"])
+"""Left to onnx.reference when the sequence was made by a loop or given by the caller."""

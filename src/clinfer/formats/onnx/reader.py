@@ -1,0 +1,221 @@
+"""Reads graphs and functions into blocks: names made unique, calls inlined, nodes sorted, constants set aside."""
+
+import heapq
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clinfer.errors import ModelError
+from clinfer.formats.onnx.nodes import Block, Node
+from clinfer.formats.onnx.tensors import NAME, OBJECT, TensorReader, declared, stored
+from clinfer.formats.onnx.wire import Message
+from clinfer.graph import Constant, Layer
+from clinfer.graph.operators.base import require
+
+MAX_NODES = 200_000
+MAX_NESTING = 32
+_FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS, _SPARSE = 1, 2, 3, 4, 5, 6, 7, 8, 11
+_LITERAL_TYPES = {"value_float": "f4", "value_int": "i8", "value_string": OBJECT}
+
+
+@dataclass(frozen=True)
+class _Context:
+    versions: Mapping[str, int]
+    scope: Mapping[str, str] = field(default_factory=dict)
+    depth: int = 0
+    arguments: Mapping[str, Message] = field(default_factory=dict)
+    """The attributes of the function being inlined."""
+    prefix: str = ""
+    layer: Layer | None = None
+    """Stands for every node, in the body of a standard operator."""
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _versions(imports: Iterable[Message]) -> dict[str, int]:
+    return {_domain(entry.text(1)): entry.integer(2) for entry in imports}
+
+
+class Reader:
+    def __init__(self, model: Message, folder: Path | None) -> None:
+        self.constants: dict[str, Constant] = {}
+        self.versions = _versions(model.messages(8))
+        self._tensors = TensorReader(folder)
+        self._functions = {(_domain(each.text(10)), each.text(1), each.text(13)): each for each in model.messages(25)}
+        self._serial = itertools.count()
+        self._node_count = 0
+
+    def main(self, graph: Message) -> Block:
+        return self._graph(graph, _Context(self.versions))
+
+    def expand(self, call: Node, function: Message, defaults: Mapping[str, Message]) -> Block:
+        """The body of a standard operator, in place of one node."""
+        context = _Context({**self.versions, call.domain: call.version}, call.scope, layer=call.layer)
+        nodes = self._inline(call, function, {**defaults, **call.stored_attrs}, context)
+        return Block(_needed(_sorted(nodes), call.outputs))
+
+    def _define(self, names: Iterable[str], context: _Context) -> dict[str, str]:
+        require(context.depth <= MAX_NESTING, "subgraphs or functions nest more than {} deep", MAX_NESTING)
+        suffix = f" #{next(self._serial)}" if context.depth else ""
+        defined: dict[str, str] = {}
+        for name in filter(None, names):
+            require(name not in defined, "the value {!r} is defined twice", name)
+            defined[name] = name + suffix
+        return defined
+
+    def _graph(self, graph: Message, context: _Context) -> Block:
+        constants = {tensor.text(NAME): self._tensors.dense(tensor) for tensor in graph.messages(5)}
+        constants |= {tensor.message(1).text(NAME): self._tensors.sparse(tensor) for tensor in graph.messages(15)}
+        inputs, outputs = ([declared(info) for info in graph.messages(number)] for number in (11, 12))
+        require(all(info.name for info in (*inputs, *outputs)), "an input or output has no name")
+        messages = graph.messages(1)
+        given = [info.name for info in inputs if info.name not in constants]
+        local = self._define([*constants, *given, *(name for node in messages for name in node.texts(2))], context)
+        self.constants |= {local[name]: constant for name, constant in constants.items() if name}
+        scope = ChainMap(local, context.scope) if context.scope else local  # type: ignore[arg-type]
+        inputs, outputs = (
+            [replace(info, name=_resolve(scope, info.name, "the graph's outputs")) for info in infos]
+            for infos in (inputs, outputs)
+        )
+        results = [info.name for info in outputs]
+        nodes = _needed(_sorted(self._nodes(messages, replace(context, scope=scope))), results)
+        own = {*local.values(), *(name for node in nodes for name in node.outputs)}
+        read = dict.fromkeys([*(name for node in nodes for name in node.reads), *results])
+        return Block(nodes, tuple(inputs), tuple(outputs), tuple(name for name in read if name not in own))
+
+    def _inline(self, call: Node, function: Message, arguments: Mapping[str, Message], outer: _Context) -> list[Node]:
+        versions = {**outer.versions, **_versions(function.messages(9))}
+        context = _Context(versions, {}, outer.depth + 1, arguments, f"{call.layer.name}/", outer.layer)
+        messages, formal = function.messages(7), function.texts(4)
+        require(len(call.inputs) <= len(formal), "{} has more inputs than its function", call.layer)
+        local = self._define((name for node in messages for name in node.texts(2)), context)
+        local |= dict(zip(formal, (*call.inputs, *[""] * len(formal)), strict=False))
+        scope = ChainMap(local, call.scope)  # type: ignore[arg-type]
+        results = [
+            _resolve(scope, name, call.layer) for name in function.texts(5)[: len(call.outputs)] if name in scope
+        ]
+        return self._nodes(messages, replace(context, scope=scope)) + _aliases(call, results)
+
+    def _nodes(self, messages: Sequence[Message], context: _Context) -> list[Node]:
+        self._node_count += len(messages)
+        require(self._node_count <= MAX_NODES, "it has more than {} nodes", MAX_NODES)
+        nodes = []
+        for message in messages:
+            node = self._node(message, context)
+            function = self._functions.get((node.domain, node.op_type, message.text(8)))
+            if function is not None:
+                defaults = {attribute.text(1): attribute for attribute in function.messages(11)}
+                nodes += self._inline(node, function, {**defaults, **node.stored_attrs}, context)
+            elif node.operator == "Constant":
+                self.constants[node.outputs[0]] = _literal(node)
+            else:
+                nodes.append(node)
+        return nodes
+
+    def _node(self, message: Message, context: _Context) -> Node:
+        op_type, domain, outputs = message.text(4), _domain(message.text(7)), message.texts(2)
+        layer = context.layer or Layer(context.prefix + (message.text(3) or next(iter(outputs), "")), op_type)
+        require(outputs, "{} has no output", layer)
+        stored_attrs = {}
+        for attribute in message.messages(5):
+            given = context.arguments.get(attribute.text(21)) if attribute.chunk(21) else attribute
+            if given is not None:
+                stored_attrs[attribute.text(1)] = given
+        attrs = {name: self._attribute(attribute, context) for name, attribute in stored_attrs.items()}
+        inputs = tuple(_resolve(context.scope, name, layer) for name in message.texts(1))
+        results = tuple(_resolve(context.scope, name, layer) for name in outputs)
+        require(domain or "" in context.versions, "it does not say which operator set it uses")
+        node = Node(layer, domain, op_type, context.versions.get(domain, 1), inputs, results, attrs, stored_attrs)
+        if node.bodies():
+            node.scope = context.scope
+        if node.operator == "If":
+            for branch in node["then_branch"], node["else_branch"]:
+                branch.nodes += _aliases(node, [info.name for info in branch.outputs])
+        return node
+
+    def _attribute(self, attribute: Message, context: _Context) -> Any:
+        kind = attribute.integer(20)
+        if kind == _INT:
+            return attribute.integer(3)
+        if kind == _INTS:
+            return tuple(attribute.integers(8))
+        if kind == _FLOAT:
+            return (0.0, *attribute.floats(2))[-1]
+        if kind == _FLOATS:
+            return attribute.floats(7)
+        if kind == _STRING:
+            return attribute.text(4)
+        if kind == _STRINGS:
+            return tuple(attribute.texts(9))
+        if kind == _TENSOR:
+            return self._tensors.dense(attribute.message(5))
+        if kind == _SPARSE:
+            return self._tensors.sparse(attribute.message(22))
+        if kind == _GRAPH:
+            return self._graph(attribute.message(6), replace(context, depth=context.depth + 1))
+        require(kind, "the attribute {!r} has no type", attribute.text(1))
+        return attribute
+
+
+def _resolve(scope: Mapping[str, str], name: str, reader: object) -> str:
+    try:
+        return name and scope[name]
+    except KeyError:
+        raise ModelError(f"nothing defines the value {name!r}, needed for {reader}") from None
+
+
+def _aliases(call: Node, results: Sequence[str]) -> list[Node]:
+    """Gives an inlined body's results the names of the node's outputs."""
+    require(not any(call.outputs[len(results) :]), "{} has more outputs than its body", call.layer)
+    pairs = zip(results, call.outputs, strict=False)
+    return [Node(call.layer, "", "Identity", 1, (result,), (output,)) for result, output in pairs if output]
+
+
+def _literal(node: Node) -> Constant:
+    require(len(node.attrs) == 1, "{} must have one value", node.layer)
+    ((name, value),) = node.attrs.items()
+    if isinstance(value, Constant):
+        return value
+    array = np.array(value, _LITERAL_TYPES[name.removesuffix("s")])
+    return stored(array.shape, array.dtype, lambda: array)
+
+
+def _sorted(nodes: list[Node]) -> list[Node]:
+    """Producers first, and otherwise in the file's order."""
+    producers = {name: position for position, node in enumerate(nodes) for name in node.outputs}
+    readers: list[list[int]] = [[] for _ in nodes]
+    waiting = [0] * len(nodes)
+    for position, node in enumerate(nodes):
+        for name in node.reads:
+            if name in producers:
+                readers[producers[name]].append(position)
+                waiting[position] += 1
+    ready = [position for position, count in enumerate(waiting) if not count]
+    order = []
+    while ready:
+        position = heapq.heappop(ready)
+        order.append(nodes[position])
+        for reader in readers[position]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, reader)
+    for node, count in zip(nodes, waiting, strict=True):
+        require(not count, "the graph has a cycle, on which {} depends", node.layer)
+    return order
+
+
+def _needed(nodes: list[Node], results: Iterable[str]) -> list[Node]:
+    wanted = set(filter(None, results))
+    kept = []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(node.reads)
+            kept.append(node)
+    return kept[::-1]

@@ -1,0 +1,269 @@
+"""Traces nodes into a graph, as far as they can be without the host."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from clinfer.formats.model import Run, Stage, Values
+from clinfer.formats.onnx.control import LOOPS
+from clinfer.formats.onnx.converters import TAKES_ANY_CONSTANT, TAKES_SEQUENCE
+from clinfer.formats.onnx.converters.base import HostOnly, NotComputedYet, StageBuilder, blamed
+from clinfer.formats.onnx.library import NO_CONVERTER, Library, drives, is_random
+from clinfer.formats.onnx.nodes import Block, Node
+from clinfer.formats.onnx.tensors import OBJECT, is_plain
+from clinfer.graph import Constant, Graph, Tensor
+from clinfer.graph.operators.base import require
+
+Frames = tuple[tuple[Block, int], ...]
+"""What is left to trace: blocks with the position reached in each, the innermost last."""
+
+Carried = Constant | str | tuple["Carried", ...]
+"""How a value outlives its stage: as a constant, by its name among the run's values, or as a sequence of those."""
+
+_ON_HOST = object()
+"""Stands for a value that no graph can hold."""
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """The nodes from some point on. Two are equal when they trace alike, however the run got there."""
+
+    library: Library
+    frames: Frames
+    outputs: tuple[str, ...]
+    needs: tuple[str, ...]
+    carried: Mapping[str, Carried] = field(default_factory=dict, compare=False)
+    carried_keys: object = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "carried_keys", frozenset((name, _key(each)) for name, each in self.carried.items()))
+
+    def trace(self, values: Mapping[str, Any]) -> Stage:
+        return _Tracer(self, values).stage()
+
+
+def _key(carried: Carried) -> object:
+    if isinstance(carried, tuple):
+        return tuple(map(_key, carried))
+    return carried.key if isinstance(carried, Constant) else carried
+
+
+def _names(carried: Carried) -> list[str]:
+    if isinstance(carried, tuple):
+        return [name for each in carried for name in _names(each)]
+    return [carried] if isinstance(carried, str) else []
+
+
+def _fetch(carried: Carried, values: Values) -> Any:
+    if isinstance(carried, tuple):
+        return [_fetch(each, values) for each in carried]
+    return carried.array() if isinstance(carried, Constant) else values[carried] if carried else None
+
+
+def _remainder(
+    library: Library, frames: Frames, outputs: Sequence[str], given: Sequence[str], live: Mapping[str, Carried]
+) -> Remainder:
+    needs = dict.fromkeys([*given, *(name for each in live.values() for name in _names(each))])
+    carried = {name: each for name, each in live.items() if each != name and each is not library.constants.get(name)}
+    return Remainder(library, frames, tuple(outputs), tuple(needs), carried)
+
+
+class _Tracer:
+    def __init__(self, part: Remainder, values: Mapping[str, Any]) -> None:
+        self.part, self.library = part, part.library
+        self.given = {name: values[name] for name in part.needs if name in values}
+        self.builder = StageBuilder(self.given)
+        self.known: dict[str, Any] = {"": None}
+        self.results: dict[str, Tensor] = {}
+
+    def stage(self) -> Stage:
+        frames = list(self.part.frames)
+        while frames:
+            block, start = frames.pop()
+            for position in range(start, len(block.nodes)):
+                node = block.nodes[position]
+                try:
+                    body = self._trace(node)
+                except NotComputedYet:
+                    rest = self._rest((*frames, (block, position)))
+                    return Stage(self._graph(), self.builder.read(), rest=rest)
+                except HostOnly as reason:
+                    return self._end_on_host(node, str(reason), (*frames, (block, position + 1)))
+                except Exception as error:
+                    raise blamed(node, error) from error
+                if body is not None:
+                    frames += [(block, position + 1), (body, 0)]
+                    break
+        return self._finish()
+
+    def _lookup(self, name: str) -> Any:
+        if name not in self.known:
+            default = name if name in self.given else self.library.constants.get(name, name)
+            self.known[name] = self._revive(self.part.carried.get(name, default))
+        return self.known[name]
+
+    def _revive(self, carried: Carried) -> Any:
+        if isinstance(carried, Constant):
+            return self.builder.constant(carried)
+        if isinstance(carried, tuple):
+            return [self._revive(each) for each in carried]
+        value = self.given[carried]
+        if isinstance(value, np.ndarray | np.generic) and is_plain(value.dtype):
+            return self.builder.named_input(carried)
+        return _ON_HOST
+
+    def _trace(self, node: Node) -> Block | None:
+        """Converts the node, or returns the block that stands for it."""
+        builder, known = self.builder, self.known
+        builder.layers = (node.layer,)
+        operands = [known[name] if name in known else self._lookup(name) for name in node.inputs]
+        if node.operator == "If":
+            branch: Block = node["then_branch" if builder.value(operands[0]).item() else "else_branch"]
+            return branch
+        converter = self.library.converter(node)
+        try:
+            if converter is None:
+                body = self.library.body(node, tuple(map(self._type, node.inputs)))
+                if body is None:
+                    raise HostOnly(NO_CONVERTER)
+                if not node.bodies():
+                    _check_operands(node, operands)
+                return body
+            _check_operands(node, operands)
+            results = converter(builder, node, *operands)
+        except HostOnly:
+            results = self._fold(node, operands)
+            if results is None:
+                raise
+        if isinstance(results, tuple):
+            require(not any(node.outputs[len(results) :]), "it has more than {} outputs", len(results))
+            known.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+        else:
+            require(not any(node.outputs[1:]), "it has more than one output")
+            known[node.outputs[0]] = results
+        return None
+
+    def _type(self, name: str) -> tuple[np.dtype[Any], int] | None:
+        value = self._lookup(name)
+        value = self.given[name] if value is _ON_HOST else value
+        return (value.dtype, len(value.shape)) if isinstance(value, Tensor | np.ndarray) else None
+
+    def _fold(self, node: Node, operands: Sequence[Any]) -> tuple[Tensor | None, ...] | None:
+        """Computes a host node now, if all that it reads is constant."""
+        constant = all(each is None or (isinstance(each, Tensor) and each.constant) for each in operands)
+        if not constant or node.bodies() or is_random(node):
+            return None
+        results = self.library.host_function(node)(*(each and each.constant.array() for each in operands))
+        if not all(isinstance(result, np.ndarray) for name, result in zip(node.outputs, results, strict=False) if name):
+            return None
+        return tuple(None if result is None else self.builder.constant(_constant(result)) for result in results)
+
+    def _carry(self, name: str) -> Carried:
+        if name not in self.known:
+            default = name if name in self.given else self.library.constants.get(name, name)
+            return self.part.carried.get(name, default)
+        return self._export(name, self.known[name])
+
+    def _export(self, name: str, value: Any) -> Carried:
+        if isinstance(value, list):
+            return tuple(self._export(f"{name} [{position}]", each) for position, each in enumerate(value))
+        if isinstance(value, Tensor):
+            if value.constant is not None:
+                return value.constant
+            if value is not self.builder.inputs.get(name):
+                self.results[name] = value
+        return name
+
+    def _rest(self, frames: Frames, produced: Sequence[str] = ()) -> Remainder:
+        """`produced` are the values that the host adds before it starts."""
+
+        def is_read(name: str) -> bool:
+            return any(block.last_reads.get(name, -1) >= position for block, position in frames)
+
+        names = dict.fromkeys([*self.given, *self.part.carried, *self.known])
+        live = {name: self._carry(name) for name in names if is_read(name) or name in self.part.outputs}
+        given = [name for name in produced if is_read(name) or name in self.part.outputs]
+        return _remainder(self.library, frames, self.part.outputs, given, live)
+
+    def _graph(self) -> Graph:
+        graph = Graph({}, self.results)
+        used = set(graph.nodes)
+        graph.inputs.update((name, tensor) for name, tensor in self.builder.inputs.items() if tensor in used)
+        return graph
+
+    def _end_on_host(self, node: Node, reason: str, frames: Frames) -> Stage:
+        try:
+            function = self._loop(node) if node.operator in LOOPS else self._call(node)
+        except Exception as error:
+            raise blamed(node, error) from error
+        arguments = [self._carry(name) for name in node.inputs]
+
+        def step(values: Values, run: Run) -> None:
+            try:
+                results = function(values, run, [_fetch(each, values) for each in arguments])
+                require(not any(node.outputs[len(results) :]), "it has more than {} outputs", len(results))
+            except Exception as error:
+                raise blamed(node, error) from error
+            values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+
+        rest = self._rest(frames, node.outputs)
+        fallback = None if drives(node) else reason
+        return Stage(self._graph(), self.builder.read(), step, node.layer, rest, fallback)
+
+    def _call(self, node: Node) -> Callable[[Values, Run, list[Any]], list[Any]]:
+        function = self.library.host_function(node)
+        return lambda values, run, arguments: function(*arguments)
+
+    def _loop(self, node: Node) -> Callable[[Values, Run, list[Any]], list[Any]]:
+        body: Block = node["body"]
+        inputs, outputs = [info.name for info in body.inputs], [info.name for info in body.outputs]
+        captured = {name: self._carry(name) for name in body.captured}
+        part = _remainder(self.library, ((body, 0),), outputs, inputs, captured)
+        borrowed = [name for each in captured.values() for name in _names(each)]
+
+        def iterate(values: Values, run: Run, arguments: Sequence[Any]) -> list[Any]:
+            inner = {name: values[name] for name in borrowed} | dict(zip(inputs, arguments, strict=True))
+            run(part, inner)
+            return [inner[name] for name in outputs]
+
+        loop = LOOPS[node.operator]
+        return lambda values, run, arguments: loop(node, functools.partial(iterate, values, run), *arguments)
+
+    def _finish(self) -> Stage:
+        """Outputs that no graph can hold, such as sequences, are put together by a last step."""
+        awkward: dict[str, Carried] = {}
+        for name in self.part.outputs:
+            carried = self._carry(name)
+            if isinstance(carried, Constant) and is_plain(carried.dtype):
+                self.results[name] = self.builder.constant(carried)
+            elif carried != name:
+                awkward[name] = carried
+
+        def collect(values: Values, run: Run) -> None:
+            values.update({name: _copied(_fetch(carried, values)) for name, carried in awkward.items()})
+
+        return Stage(self._graph(), self.builder.read(), collect if awkward else None)
+
+
+def _copied(value: Any) -> Any:
+    return [each.copy() for each in value] if isinstance(value, list) else value.copy()
+
+
+def _constant(array: np.ndarray[Any, Any]) -> Constant:
+    if array.dtype == OBJECT:
+        return Constant(array.shape, OBJECT, lambda: array, recipe=array.tolist())
+    return Constant.of(array)
+
+
+def _check_operands(node: Node, operands: Sequence[Any]) -> None:
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            if not is_plain(operand.dtype) and (node.operator not in TAKES_ANY_CONSTANT or operand.dtype == OBJECT):
+                raise HostOnly(f"a device cannot hold {operand.dtype}")
+        elif operand is _ON_HOST or (operand is not None and node.operator not in TAKES_SEQUENCE):
+            raise HostOnly("a device cannot hold the type of its input")
