@@ -1,0 +1,66 @@
+"""Converts one operator, and folds those that depend on constants alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from clinfer.errors import InputError, ModelError
+from clinfer.formats.tflite.converters import CONVERTERS
+from clinfer.formats.tflite.node import Node
+from clinfer.formats.tflite.structure import Slot, Subgraph, checked_shape
+from clinfer.graph import Array, Builder, Layer, Tensor
+from clinfer.graph.operators.base import require
+
+
+@contextmanager
+def blaming(layer: Layer) -> Iterator[None]:
+    """Names the layer. Converters take a valid file for granted, so Python's own complaints mean an invalid one."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except (ModelError, InputError) as error:
+        raise type(error)(f"{layer}: {error}") from error
+    except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
+        raise ModelError(f"{layer}: its inputs and options do not fit together ({error})") from error
+
+
+def convert(node: Node) -> dict[Slot, Tensor]:
+    layer, slots = node.operator.layer, node.operator.outputs
+    node.b.layers = (layer,)
+    with blaming(layer):
+        result = CONVERTERS[layer.operator](node)
+        tensors = [result] if isinstance(result, Tensor) else result
+        require(len(tensors) == len(slots), "it yields {} results, not {}", len(tensors), len(slots))
+        for slot, tensor in zip(slots, tensors, strict=True):
+            require(tensor.dtype == slot.dtype, "it yields {}, but the file says {}", tensor.dtype, slot.dtype)
+            checked_shape(tensor.shape)
+            tensor.quantization = slot.quantization
+    return dict(zip(slots, tensors, strict=True))
+
+
+def folded(subgraph: Subgraph) -> Subgraph:
+    """Once for all shapes and stages, so that dequantized weights stay constants, and stay lazy."""
+    b = Builder()
+
+    def tensor_of(slot: Slot) -> Tensor:
+        assert slot.constant is not None
+        return b.constant(slot.constant)
+
+    def contents_of(slot: Slot) -> Array:
+        assert slot.constant is not None
+        return slot.constant.array()
+
+    kept = []
+    for operator in subgraph.operators:
+        if operator.layer.operator in CONVERTERS and all(slot.constant for slot in filter(None, operator.inputs)):
+            try:
+                results = convert(Node(b, operator, tensor_of, contents_of))
+            except InputError as error:
+                raise ModelError(str(error)) from error
+            for slot, tensor in results.items():
+                slot.constant = tensor.constant
+        else:
+            kept.append(operator)
+    return replace(subgraph, operators=tuple(kept))

@@ -1,0 +1,148 @@
+"""Operators that take their positions from data."""
+
+import math
+
+import numpy as np
+
+from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.quantization import along_axis
+from clinfer.formats.tflite.structure import checked_shape
+from clinfer.graph import Builder, Tensor, compose
+from clinfer.graph.builder import normal_axis
+from clinfer.graph.operators.base import replaced, require
+
+
+def _indices(b: Builder, indices: Tensor) -> Tensor:
+    """TFLite does not count from the end, so a negative index is moved out of every range."""
+    require(indices.dtype.kind in "iu", "its indices are {}", indices.dtype)
+    wide = b.cast(indices, np.promote_types(indices.dtype, np.int32))
+    return b.where(b.apply("less", wide, 0), -(2**31), wide)
+
+
+def _gather(node: Node) -> Tensor:
+    b, x, indices = node.b, node[0], _indices(node.b, node[1])
+    axis, shared = normal_axis(node.option("Axis"), x.rank), node.option("BatchDims")
+    shared += indices.rank if shared < 0 else 0
+    if not shared:
+        return b.gather(x, indices, axis)
+    fits = 0 < shared <= min(axis, indices.rank) and x.shape[:shared] == indices.shape[:shared]
+    require(fits, "shapes {} and {} do not share {} batch axes", x.shape, indices.shape, shared)
+    batch, between, inner = math.prod(x.shape[:shared]), math.prod(x.shape[shared:axis]), math.prod(x.shape[axis + 1 :])
+    count = math.prod(indices.shape[shared:])
+    spread = b.broadcast(b.reshape(indices, (batch, 1, count, 1)), (batch, between, count, inner))
+    picked = b.gather_elements(b.reshape(x, (batch, between, x.shape[axis], inner)), spread, 2)
+    return b.reshape(picked, replaced(x.shape, axis, *indices.shape[shared:]))
+
+
+def _embedding_lookup(node: Node) -> Tensor:
+    """A quantized table stays as it is: only the rows that are picked become floats."""
+    b, indices = node.b, _indices(node.b, node[0])
+    rows = b.gather(node[1], indices, 0)
+    if rows.dtype == node.output.dtype:
+        return rows
+    quantization = node.quantization(1)
+
+    def picked(values: tuple[float, ...], dtype: type) -> Tensor:
+        table = b.constant(along_axis(values, quantization.axis, node[1].rank), dtype)
+        return b.gather(table, indices, 0) if table.rank == node[1].rank else table
+
+    steps = b.sub(b.cast(rows, np.int32), picked(quantization.zero_points, np.int32))
+    return b.mul(b.cast(steps, np.float32), picked(quantization.scales, np.float32))
+
+
+def _scatter_nd(node: Node) -> Tensor:
+    b, dtype = node.b, node[1].dtype
+    updates = b.cast(node[1], np.int32) if dtype.kind == "b" else node[1]
+    zeros = b.full(node.shape(2), 0, updates.dtype)
+    return b.cast(compose.scatter_nd(b, zeros, _indices(b, node[0]), updates, "sum"), dtype)
+
+
+def _sparse_to_dense(node: Node) -> Tensor:
+    b, shape = node.b, node.shape(1)
+    indices = b.reshape(_indices(b, node[0]), (node[0].size // len(shape), len(shape)))
+    values = b.broadcast(node[2], indices.shape[:1])
+    return compose.scatter_nd(b, b.broadcast(b.reshape(node[3], ()), shape), indices, values)
+
+
+def _by_segment(b: Builder, x: Tensor, segments: Tensor, count: int, combiner: str) -> Tensor:
+    """Rows of a negative segment are dropped, by way of a spare first row."""
+    require(x.shape[: segments.rank] == segments.shape, "segments {} do not fit shape {}", segments.shape, x.shape)
+    limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
+    empty = {"sum": 0, "prod": 1, "max": limits.min, "min": limits.max}[combiner]
+    start = b.full(checked_shape((count + 1, *x.shape[segments.rank :])), empty, x.dtype)
+    places = b.reshape(b.apply("max", b.add(segments, 1), 0), (*segments.shape, 1))
+    return b.slice_axis(compose.scatter_nd(b, start, places, x, combiner), 0, 1, None)
+
+
+def _unsorted_segments(combiner: str) -> Converter:
+    return lambda node: _by_segment(node.b, node[0], node[1], node.integer(2), combiner)
+
+
+def _segment_sum(node: Node) -> Tensor:
+    return _by_segment(node.b, node[0], node[1], int(node.array(1).max(initial=-1)) + 1, "sum")
+
+
+def _one_hot(node: Node) -> Tensor:
+    b, indices, axis = node.b, node[0], normal_axis(node.option("Axis"), node[0].rank + 1)
+    (depth,) = node.shape(1)
+    classes = b.constant(np.arange(depth).reshape(depth, *(1,) * (indices.rank - axis)), indices.dtype)
+    hit = b.apply("equal", b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:])), classes)
+    return b.where(hit, b.reshape(node[2], ()), b.reshape(node[3], ()))
+
+
+def _dynamic_update_slice(node: Node) -> Tensor:
+    """Each element chooses between its old value and the update. The start is moved so that the update fits."""
+    b, x, update = node.b, node[0], node[1]
+    fits = x.rank == update.rank == node[2].size and all(map(int.__le__, update.shape, x.shape))
+    require(fits, "an update of shape {} does not fit shape {}", update.shape, x.shape)
+    if not update.size:
+        return x
+    inside = b.constant(True)
+    for axis, (extent, size) in enumerate(zip(x.shape, update.shape, strict=True)):
+        if size < extent:
+            start = b.cast(b.clip(b.gather(b.reshape(node[2], [-1]), b.constant(axis), 0), 0, extent - size), np.int32)
+            places = b.sub(compose.positions(b, x, axis), start)
+            nearest = b.clip(places, 0, size - 1)
+            inside = b.apply("and", inside, b.apply("equal", places, nearest))
+            update = b.gather(update, b.reshape(nearest, [extent]), axis) if size > 1 else update
+    return b.where(inside, update, x)
+
+
+def _reverse_sequence(node: Node) -> Tensor:
+    b, x, batch_axis = node.b, node[0], normal_axis(node.option("BatchDim"), node[0].rank)
+    lengths = b.reshape(b.cast(node[1], np.int32), replaced((1,) * x.rank, batch_axis, x.shape[batch_axis]))
+    places = compose.positions(b, x, node.option("SeqDim"))
+    sources = b.where(b.apply("less", places, lengths), b.sub(b.sub(lengths, 1), places), places)
+    return b.gather_elements(x, b.broadcast(sources, x.shape), node.option("SeqDim"))
+
+
+def _with_diagonal(b: Builder, x: Tensor, diagonal: Tensor) -> Tensor:
+    on_it = b.apply("equal", compose.positions(b, x, -1), compose.positions(b, x, -2))
+    longer = b.pad(diagonal, [*[(0, 0)] * (diagonal.rank - 1), (0, x.shape[-1] - diagonal.shape[-1])])
+    return b.where(on_it, b.reshape(longer, (*x.shape[:-2], 1, x.shape[-1])), x)
+
+
+def _matrix_diag(node: Node) -> Tensor:
+    return _with_diagonal(node.b, node.b.full((*node[0].shape, node[0].shape[-1]), 0, node[0].dtype), node[0])
+
+
+def _top_k(node: Node) -> list[Tensor]:
+    order = node.b.argsort(node[0], -1, node.integer(1), descending=True)
+    return [node.b.gather_elements(node[0], order, -1), node.b.cast(order, node.operator.outputs[1].dtype)]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "GATHER": _gather,
+    "GATHER_ND": lambda node: compose.gather_nd(node.b, node[0], _indices(node.b, node[1])),
+    "EMBEDDING_LOOKUP": _embedding_lookup,
+    "SCATTER_ND": _scatter_nd,
+    "SPARSE_TO_DENSE": _sparse_to_dense,
+    "SEGMENT_SUM": _segment_sum,
+    **{f"UNSORTED_SEGMENT_{each.upper()}": _unsorted_segments(each) for each in ("sum", "prod", "max", "min")},
+    "ONE_HOT": _one_hot,
+    "DYNAMIC_UPDATE_SLICE": _dynamic_update_slice,
+    "REVERSE_SEQUENCE": _reverse_sequence,
+    "MATRIX_DIAG": _matrix_diag,
+    "MATRIX_SET_DIAG": lambda node: _with_diagonal(node.b, node[0], node[1]),
+    "TOPK_V2": _top_k,
+}

@@ -1,0 +1,104 @@
+"""Reductions, norms and softmax."""
+
+import math
+
+import numpy as np
+
+from clinfer.formats.tflite.activation import finish, finish_steps
+from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.quantization import centred, fixed_point, multiply_fixed
+from clinfer.graph import Tensor, compose
+from clinfer.graph.builder import normal_axis
+from clinfer.graph.operators.base import require
+
+
+def _axes(node: Node) -> set[int]:
+    return {normal_axis(axis, node[0].rank) for axis in node.ints(1)} if node[0].rank else set()
+
+
+def _reduce(combiner: str) -> Converter:
+    def convert(node: Node) -> Tensor:
+        return node.stored(node.b.reduce(node.real(0), combiner, _axes(node), node.option("KeepDims")))
+
+    return convert
+
+
+def _extreme(combiner: str) -> Converter:
+    return lambda node: node.b.reduce(node[0], combiner, _axes(node), node.option("KeepDims"))
+
+
+def _quantized_sum(node: Node, divisor: int) -> Tensor:
+    """The division is folded into the multiplier, cut off as LiteRT cuts it."""
+    b = node.b
+    total = b.reduce(centred(b, node[0], node.quantization(0)), "sum", _axes(node), node.option("KeepDims"))
+    multiplier, exponent = map(int, fixed_point(node.affine(0)[0] / node.affine(None)[0]))
+    shift = min(divisor.bit_length() - 1, 31 + exponent)
+    return finish_steps(node, multiply_fixed(b, total, (multiplier << shift) // divisor, exponent - shift))
+
+
+def _sum(node: Node) -> Tensor:
+    if node.is_quantized():
+        return _quantized_sum(node, 1)
+    return node.b.reduce(node[0], "sum", _axes(node), node.option("KeepDims"))
+
+
+def _mean(node: Node) -> Tensor:
+    b, x = node.b, node[0]
+    if node.is_quantized():
+        return _quantized_sum(node, max(math.prod(x.shape[axis] for axis in _axes(node)), 1))
+    wide = x if x.dtype.kind == "f" else b.cast(x, np.int64)
+    return b.cast(compose.mean(b, wide, _axes(node), node.option("KeepDims")), x.dtype)
+
+
+def _arg_extreme(combiner: str) -> Converter:
+    def convert(node: Node) -> Tensor:
+        b, axis = node.b, normal_axis(node.integer(1), node[0].rank)
+        places = compose.arg_extreme(b, node[0], combiner, axis)
+        return b.cast(b.reshape(places, places.shape[:axis] + places.shape[axis + 1 :]), node.output.dtype)
+
+    return convert
+
+
+def _cumsum(node: Node) -> Tensor:
+    options = node.option("Exclusive"), node.option("Reverse")
+    return node.stored(compose.running(node.b, node.real(0), "sum", node.integer(1), *options))
+
+
+def _softmax(node: Node) -> Tensor:
+    b, x, beta = node.b, node.real(0), node.option("Beta")
+    return node.stored(b.softmax(x if beta == 1 else b.mul(x, beta), -1))
+
+
+def _l2_normalization(node: Node) -> Tensor:
+    b, x = node.b, node.real(0)
+    length = b.apply("sqrt", b.reduce(b.mul(x, x), "sum", [-1]))
+    return finish(node, b.div(x, b.apply("max", length, 1e-6)))
+
+
+def _local_response_normalization(node: Node) -> Tensor:
+    b, x = node.b, node[0]
+    require(x.rank and node.option("Radius") >= 0, "its radius is negative, or its input a scalar")
+    radius = min(node.option("Radius"), x.shape[-1])
+    squares = b.reshape(b.mul(x, x), (math.prod(x.shape[:-1]), x.shape[-1], 1))
+    nearby = b.reshape(b.pool(squares, "sum", [2 * radius + 1], [1], [1], [(radius, radius)]), x.shape)
+    return b.mul(
+        x, b.apply("pow", b.add(b.mul(nearby, node.option("Alpha")), node.option("Bias")), -node.option("Beta"))
+    )
+
+
+CONVERTERS: dict[str, Converter] = {
+    "SUM": _sum,
+    "MEAN": _mean,
+    "REDUCE_PROD": _reduce("prod"),
+    "REDUCE_MAX": _extreme("max"),
+    "REDUCE_MIN": _extreme("min"),
+    "REDUCE_ANY": _extreme("max"),
+    "REDUCE_ALL": _extreme("min"),
+    "ARG_MAX": _arg_extreme("max"),
+    "ARG_MIN": _arg_extreme("min"),
+    "CUMSUM": _cumsum,
+    "SOFTMAX": _softmax,
+    "LOG_SOFTMAX": lambda node: node.stored(compose.log_softmax(node.b, node.real(0), -1)),
+    "L2_NORMALIZATION": _l2_normalization,
+    "LOCAL_RESPONSE_NORMALIZATION": _local_response_normalization,
+}

@@ -1,0 +1,79 @@
+"""Picking boxes that do not overlap, on the host."""
+
+from typing import Any
+
+import numpy as np
+
+from clinfer.formats.tflite.structure import Operator, Slot, checked_shape
+from clinfer.graph import Array
+from clinfer.graph.operators.base import require
+
+
+def _overlaps(box: Array, boxes: Array) -> Array:
+    """Intersection over union. A box is its lower corner, then its upper one."""
+    shared = (np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2])).clip(0).prod(1)
+    area, areas = (box[2:] - box[:2]).prod(), (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    return np.where((area > 0) & (areas > 0), shared / (area + areas - shared), 0)
+
+
+def _padded(values: Any, length: int) -> Array:
+    padded = np.zeros(checked_shape((length, *np.shape(values)[1:])))
+    padded[: len(values)] = values
+    return padded
+
+
+def non_max_suppression(operator: Operator, inputs: list[Array]) -> list[Any]:
+    """Version 5 has a sixth input, by which an overlap lowers a score, and also gives the scores."""
+    corners, scores = inputs[0].reshape(-1, 2, 2), inputs[1].copy()
+    limit, overlap_limit, threshold, *softness = (each.item() for each in inputs[2:])
+    boxes = np.sort(corners, 1).reshape(-1, 4)
+    left, chosen = np.flatnonzero(scores > threshold), list[int]()
+    while left.size and len(chosen) < limit:
+        chosen.append(left[scores[left].argmax()])
+        left = left[left != chosen[-1]]
+        overlaps = _overlaps(boxes[chosen[-1]], boxes[left])
+        if any(softness):
+            scores[left] *= np.exp(-0.5 / softness[0] * overlaps**2)
+        left = left[(overlaps < overlap_limit) & (scores[left] > threshold)]
+    return [_padded(chosen, limit), *([_padded(scores[chosen], limit)] if softness else []), len(chosen)]
+
+
+def _best_boxes(boxes: Array, scores: Array, options: Any, limit: int) -> list[int]:
+    left = np.flatnonzero(scores >= options["nms_score_threshold"])
+    left, chosen = left[np.argsort(-scores[left], kind="stable")], list[int]()
+    while left.size and len(chosen) < limit:
+        chosen.append(left[0])
+        left = left[1:][_overlaps(boxes[left[0]], boxes[left[1:]]) <= options["nms_iou_threshold"]]
+    return chosen
+
+
+def _real(slot: Slot, array: Array) -> Array:
+    if slot.quantization is None:
+        return array
+    return (array.astype(np.float32) - slot.quantization.zero_points[0]) * slot.quantization.scales[0]
+
+
+def detection_post_process(operator: Operator, inputs: list[Array]) -> list[Any]:
+    """SSD's last step: boxes, classes, scores and their count, from encodings, class scores and anchors."""
+    options = operator.options
+    (encodings,), (scores,), anchors = map(_real, filter(None, operator.inputs), inputs)
+    classes, limit = options["num_classes"], options["max_detections"]
+    fits = len(encodings) == len(scores) == len(anchors) and 0 <= scores.shape[1] - classes <= 1
+    require(fits, "scores {} do not fit {} classes and {} anchors", scores.shape, classes, len(anchors))
+    scores = scores[:, -classes:]  # without the background
+    changes = encodings[:, :4] / np.array([options[f"{each}_scale"] for each in "yxhw"])
+    centres, halves = changes[:, :2] * anchors[:, 2:] + anchors[:, :2], np.exp(changes[:, 2:]) * anchors[:, 2:] / 2
+    boxes = np.hstack([centres - halves, centres + halves]).astype(np.float32)
+
+    per_box = options["max_classes_per_detection"]
+    if options.get("use_regular_nms"):
+        per_class = options.get("detections_per_class", 100)
+        found = [(box, c) for c in range(classes) for box in _best_boxes(boxes, scores[:, c], options, per_class)]
+        found = sorted(found, key=lambda pair: -scores[pair])[:limit]
+        count = len(found)
+    else:
+        chosen = _best_boxes(boxes, scores.max(1), options, limit)
+        found = [(box, c) for box in chosen for c in np.argsort(-scores[box], kind="stable")[:per_box]]
+        count = len(chosen)
+    rows, labels = np.array(found, int).reshape(-1, 2).T
+    return [*(_padded(each, limit * per_box)[None] for each in (boxes[rows], labels, scores[rows, labels])), [count]]

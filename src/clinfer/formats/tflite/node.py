@@ -1,0 +1,98 @@
+"""What a converter sees of an operator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from clinfer.errors import ModelError
+from clinfer.formats.tflite.quantization import dequantize, quantize
+from clinfer.formats.tflite.structure import Operator, Slot, checked_shape
+from clinfer.graph import Array, Builder, Quantization, Shape, Tensor
+from clinfer.graph.operators.base import require
+
+
+@dataclass(frozen=True)
+class Node:
+    """`node[i]` is an input as it is stored."""
+
+    b: Builder
+    operator: Operator
+    tensor_of: Callable[[Slot], Tensor]
+    contents_of: Callable[[Slot], Array]
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.tensor_of(self.slot(index))
+
+    @property
+    def count(self) -> int:
+        return len(self.operator.inputs)
+
+    @property
+    def output(self) -> Slot:
+        return self.operator.outputs[0]
+
+    def has(self, index: int) -> bool:
+        return index < self.count and self.operator.inputs[index] is not None
+
+    def slot(self, index: int) -> Slot:
+        slot = self.operator.inputs[index] if index < self.count else None
+        if slot is None:
+            raise ModelError(f"input {index} is missing")
+        return slot
+
+    def option(self, name: str) -> Any:
+        """As in LiteRT, an option that is absent is zero."""
+        return self.operator.options.get(name, 0)
+
+    def array(self, index: int) -> Array:
+        """An input's numbers. If they come from data, the stage ends before this operator."""
+        return self.contents_of(self.slot(index))
+
+    def ints(self, index: int) -> list[int]:
+        require(self[index].dtype.kind in "iu", "input {} is {}, not integers", index, self[index].dtype)
+        require(self[index].size <= 2**16, "input {} is too long", index)
+        return [*self.array(index).ravel().tolist()]
+
+    def integer(self, index: int) -> int:
+        require(self[index].size == 1, "input {} must be one number", index)
+        return self.ints(index)[0]
+
+    def shape(self, index: int) -> Shape:
+        return checked_shape(self.ints(index))
+
+    def pairs(self, index: int) -> list[tuple[int, int]]:
+        amounts = self.ints(index)
+        require(len(amounts) % 2 == 0 and min(amounts, default=0) >= 0, "{} are not pairs of amounts", amounts)
+        return list(zip(amounts[::2], amounts[1::2], strict=True))
+
+    def is_quantized(self, index: int = 0) -> bool:
+        return self.slot(index).quantization is not None
+
+    def quantization(self, index: int) -> Quantization:
+        return _quantization(self.slot(index))
+
+    def affine(self, index: int | None) -> tuple[float, int]:
+        """The one scale and zero point of an input, or of the output for None."""
+        slot = self.output if index is None else self.slot(index)
+        quantization = _quantization(slot)
+        require(len(quantization.scales) == 1, "tensor {!r} must have a single scale", slot.name)
+        return quantization.scales[0], quantization.zero_points[0]
+
+    def real(self, index: int) -> Tensor:
+        """An input as the numbers that it stands for."""
+        return dequantize(self.b, self[index], self.quantization(index)) if self.is_quantized(index) else self[index]
+
+    def stored(self, result: Tensor) -> Tensor:
+        """Real numbers in the output's type."""
+        if self.output.quantization is None or result.dtype.kind != "f":
+            return result
+        return quantize(self.b, result, self.output.quantization, self.output.dtype)
+
+
+Converter = Callable[[Node], Tensor | Sequence[Tensor]]
+
+
+def _quantization(slot: Slot) -> Quantization:
+    if slot.quantization is None:
+        raise ModelError(f"tensor {slot.name!r} is {slot.dtype} but has no quantization")
+    return slot.quantization

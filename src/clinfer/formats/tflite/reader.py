@@ -1,0 +1,182 @@
+"""Reads the flatbuffer, once, and checks that it describes a graph."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tflite
+
+from clinfer.errors import ModelError, OptionError
+from clinfer.formats.tflite.options import read_options
+from clinfer.formats.tflite.structure import MAX_NESTING, MAX_OPERATORS, Entry, Operator, Slot, Subgraph
+from clinfer.formats.tflite.tensors import read_slot, text, vector
+from clinfer.graph import Constant, Layer
+from clinfer.graph.operators.base import require
+
+_BUILTIN_NAMES = {code: name for name, code in vars(tflite.BuiltinOperator).items() if name.isupper()}
+_SUBGRAPH_OPTIONS = {
+    "IF": ("ThenSubgraphIndex", "ElseSubgraphIndex"),
+    "WHILE": ("CondSubgraphIndex", "BodySubgraphIndex"),
+    "STABLEHLO_COMPOSITE": ("DecompositionSubgraphIndex",),
+}
+# The generated accessors check nothing: this is how they fail when an offset leads astray.
+_DAMAGE = (struct.error, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def read_entry(data: memoryview, signature: str | None) -> Entry:
+    try:
+        return _Reader(data).entry(signature)
+    except _DAMAGE as error:
+        raise ModelError(f"the TFLite file is damaged or cut short ({error})") from error
+
+
+class _Reader:
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self._model = tflite.Model.GetRootAs(data)
+        self._subgraphs: dict[int, Subgraph] = {}
+        self._slots: dict[tuple[int, int], Slot] = {}
+        self._operator_count = 0
+        self._operator_names = [_operator_name(code) for code in self._tables(self._model, "OperatorCodes")]
+
+    def entry(self, signature: str | None) -> Entry:
+        signatures = {text(each.SignatureKey()): each for each in self._tables(self._model, "SignatureDefs")}
+        if signature is not None and signature not in signatures:
+            listed = ", ".join(map(repr, signatures)) or "none"
+            raise OptionError(f"the model has no signature {signature!r}; it has {listed}")
+        if not signatures:
+            main = self._subgraph(0, ())
+            return Entry(main, _by_name(main.inputs), _by_name(main.outputs))
+        chosen = signatures[next(iter(signatures)) if signature is None else signature]
+        subgraph = self._subgraph(chosen.SubgraphIndex(), ())
+        inputs = self._named(chosen, "Inputs", subgraph.inputs)
+        require(sorted(map(id, inputs.values())) == sorted(map(id, subgraph.inputs)), "the signature's inputs are off")
+        return Entry(subgraph, inputs, self._named(chosen, "Outputs", subgraph.outputs))
+
+    def _named(self, signature: Any, side: str, slots: Sequence[Slot]) -> dict[str, Slot]:
+        """In the subgraph's order, as the signature's is alphabetical."""
+        places = {slot: place for place, slot in enumerate(slots)}
+        pairs = [
+            (text(each.Name()), self._slot(signature.SubgraphIndex(), each.TensorIndex()))
+            for each in self._tables(signature, side)
+        ]
+        require(all(slot in places for _, slot in pairs), "the signature's {} are not the graph's", side.lower())
+        return dict(sorted(pairs, key=lambda pair: places[pair[1]]))
+
+    def _tables(self, owner: Any, field: str) -> list[Any]:
+        count = getattr(owner, f"{field}Length")()
+        require(count <= len(self._data) // 4, "the file is too short for its {} {}", count, field)
+        require(count <= MAX_OPERATORS, "{} {} are above the limit of {}", count, field, MAX_OPERATORS)
+        return [getattr(owner, field)(index) for index in range(count)]
+
+    def _subgraph(self, index: int, callers: tuple[int, ...]) -> Subgraph:
+        require(0 <= index < self._model.SubgraphsLength(), "there is no subgraph {}", index)
+        require(index not in callers, "subgraph {} calls itself", index)
+        require(len(callers) < MAX_NESTING, "subgraphs are nested deeper than the limit of {}", MAX_NESTING)
+        if index not in self._subgraphs:
+            table = self._model.Subgraphs(index)
+            inputs = tuple(self._slot(index, each) for each in vector(table, "Inputs"))
+            outputs = tuple(self._slot(index, each) for each in vector(table, "Outputs"))
+            for slot in inputs:
+                slot.constant = None
+            operators: list[Operator] = []
+            for each in self._tables(table, "Operators"):
+                operator = self._operator(each, (*callers, index))
+                expansion = _inlined(operator) if operator.layer.operator == "STABLEHLO_COMPOSITE" else [operator]
+                operators += expansion
+                self._operator_count += len(expansion)
+                require(self._operator_count <= MAX_OPERATORS, "it has over {} operators, the limit", MAX_OPERATORS)
+            self._subgraphs[index] = Subgraph(inputs, outputs, tuple(operators))
+            _check_order(self._subgraphs[index])
+        return self._subgraphs[index]
+
+    def _operator(self, table: Any, path: tuple[int, ...]) -> Operator:
+        require(table.OpcodeIndex() < len(self._operator_names), "there is no operator code {}", table.OpcodeIndex())
+        name = self._operator_names[table.OpcodeIndex()]
+        inputs = tuple(None if each == -1 else self._slot(path[-1], each) for each in vector(table, "Inputs"))
+        outputs = tuple(self._slot(path[-1], each) for each in vector(table, "Outputs"))
+        options = read_options(table, name)
+        subgraphs = tuple(self._subgraph(options.get(field, 0), path) for field in _SUBGRAPH_OPTIONS.get(name, ()))
+        # Operators have no names of their own.
+        return Operator(Layer(outputs[0].name if outputs else name, name), inputs, outputs, options, subgraphs)
+
+    def _slot(self, subgraph: int, index: int) -> Slot:
+        if (subgraph, index) not in self._slots:
+            owner = self._model.Subgraphs(subgraph)
+            require(0 <= index < owner.TensorsLength(), "there is no tensor {}", index)
+            table = owner.Tensors(index)
+            name = text(table.Name()) or f"tensor{index}"
+            try:
+                self._slots[subgraph, index] = read_slot(table, name, self._buffer(table.Buffer()))
+            except ModelError as error:
+                raise ModelError(f"tensor {name!r}: {error}") from error
+        return self._slots[subgraph, index]
+
+    def _buffer(self, index: int) -> memoryview:
+        if index == 0:
+            return memoryview(b"")
+        require(index < self._model.BuffersLength(), "there is no buffer {}", index)
+        buffer = self._model.Buffers(index)
+        if buffer.Offset() > 1:  # A file above 2 GB has its weights after the flatbuffer.
+            require(buffer.Offset() + buffer.Size() <= len(self._data), "its data lies past the end of the file")
+            return self._data[buffer.Offset() : buffer.Offset() + buffer.Size()]
+        return memoryview(buffer.DataAsNumpy() if buffer.DataLength() else b"")
+
+
+def _operator_name(table: Any) -> str:
+    code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
+    if code == tflite.BuiltinOperator.CUSTOM:
+        return text(table.CustomCode()) or "CUSTOM"
+    return str(_BUILTIN_NAMES.get(code, f"builtin number {code}"))
+
+
+def _by_name(slots: Iterable[Slot]) -> dict[str, Slot]:
+    """Tensors' names need not differ."""
+    named: dict[str, Slot] = {}
+    for place, slot in enumerate(slots):
+        name = slot.name
+        while name in named:
+            name = f"{name}_{place}"
+        named[name] = slot
+    return named
+
+
+def _inlined(composite: Operator) -> list[Operator]:
+    """A copy of the decomposition's operators, between the composite's own inputs and outputs."""
+    (body,) = composite.subgraphs
+    fits = len(body.inputs) == len(composite.inputs) and len(body.outputs) == len(composite.outputs)
+    require(fits, "{} does not match its decomposition", composite.layer)
+    copies = {slot: replace(slot) for operator in body.operators for slot in operator.outputs}
+    outer: dict[Slot | None, Slot | None] = dict([*zip(body.inputs, composite.inputs, strict=True), *copies.items()])
+    inner = [
+        replace(
+            operator,
+            layer=Layer(f"{composite.layer.name}/{operator.layer.name}"[:1000], operator.layer.operator),
+            inputs=tuple(outer.get(slot, slot) for slot in operator.inputs),
+            outputs=tuple(copies[slot] for slot in operator.outputs),
+        )
+        for operator in body.operators
+    ]
+    return [*inner, replace(composite, inputs=tuple(outer.get(slot, slot) for slot in body.outputs), subgraphs=())]
+
+
+def _check_order(subgraph: Subgraph) -> None:
+    written = set(subgraph.inputs)
+    require(len(written) == len(subgraph.inputs), "a tensor is listed twice as an input")
+
+    def check_read(slot: Slot, reader: object) -> None:
+        if slot in written or slot.constant is not None or slot.unsupported:
+            return
+        require(0 in slot.shape, "{} reads tensor {!r}, which nothing has written before", reader, slot.name)
+        slot.constant = Constant.of(np.empty(slot.shape, slot.dtype))
+
+    for operator in subgraph.operators:
+        for slot in filter(None, operator.inputs):
+            check_read(slot, operator.layer)
+        for slot in operator.outputs:
+            require(slot not in written and slot.constant is None, "{} overwrites {!r}", operator.layer, slot.name)
+            written.add(slot)
+    for slot in subgraph.outputs:
+        check_read(slot, "an output")
