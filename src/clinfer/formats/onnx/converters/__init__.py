@@ -1,13 +1,22 @@
 """ONNX operators in the graph's vocabulary, a family a file. Names outside the standard domain are qualified."""
 
 from clinfer.formats.onnx.converters import (
+    attention,
     elementwise,
     indexing,
+    microsoft,
+    microsoft_attention,
+    microsoft_quantized,
     norms,
     products,
+    quantized,
+    recurrent,
     reductions,
+    resize,
+    sampling,
     sequences,
     shapes,
+    signals,
     windows,
 )
 from clinfer.formats.onnx.converters.base import Converter
@@ -18,14 +27,25 @@ NEWEST_OPSET = 29
 """The converters know every change up to here. An operator redefined later is left to the onnx package."""
 
 CONVERTERS: dict[str, Converter] = {
+    **attention.CONVERTERS,
     **elementwise.CONVERTERS,
     **indexing.CONVERTERS,
     **norms.CONVERTERS,
     **products.CONVERTERS,
+    **quantized.CONVERTERS,
+    **recurrent.CONVERTERS,
     **reductions.CONVERTERS,
+    **resize.CONVERTERS,
+    **sampling.CONVERTERS,
     **sequences.CONVERTERS,
     **shapes.CONVERTERS,
+    **signals.CONVERTERS,
     **windows.CONVERTERS,
+    **{
+        f"com.microsoft.{name}": converter
+        for family in (microsoft, microsoft_attention, microsoft_quantized)
+        for name, converter in family.CONVERTERS.items()
+    },
 }
 
 TAKES_SEQUENCE = frozenset([*sequences.CONVERTERS, "Identity"])

@@ -66,17 +66,10 @@ def _reverse_sequence(b: StageBuilder, node: Node, x: Tensor, lengths: Tensor) -
     return reverse_sequences(b, x, lengths, node.get("time_axis", 0), node.get("batch_axis", 1))
 
 
-def _gather_nd(b: StageBuilder, node: Node, x: Tensor, indices: Tensor) -> Tensor:
-    batch_axes = node.get("batch_dims", 0)
-    batch = np.broadcast_shapes(x.shape[:batch_axes], indices.shape[:batch_axes])
-    indices = b.broadcast(indices, (*batch, *indices.shape[batch_axes:]))
-    return compose.gather_nd(b, b.broadcast(x, (*batch, *x.shape[batch_axes:])), indices, batch_axes)
-
-
 CONVERTERS: dict[str, Converter] = {
     "Gather": lambda b, node, x, indices: b.gather(x, indices, node.get("axis", 0)),
     "GatherElements": lambda b, node, x, indices: b.gather_elements(x, indices, node.get("axis", 0)),
-    "GatherND": _gather_nd,
+    "GatherND": lambda b, node, x, indices: compose.gather_nd(b, x, indices, node.get("batch_dims", 0)),
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,

@@ -53,12 +53,12 @@ def _group_norm(b: StageBuilder, node: Node, x: Tensor, scale: Tensor, bias: Ten
 
 def layer_norm(
     b: StageBuilder, node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None, epsilon: float = 1e-5
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     axes, epsilon = range(normal_axis(node.get("axis", -1), x.rank), x.rank), node.get("epsilon", epsilon)
     y = b.mul(compose.standardize(b, x, axes, epsilon), b.cast(scale, x.dtype))
     y = y if bias is None else b.add(y, b.cast(bias, x.dtype))
-    if not any(node.outputs[1:]):
-        return (y,)
+    if not any(node.outputs[1:3]):
+        return y, None, None
     mean, variance = _moments(b, x, axes)
     return y, mean, b.apply("rsqrt", b.add(variance, epsilon))
 

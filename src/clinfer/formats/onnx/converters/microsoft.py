@@ -1,0 +1,98 @@
+"""The fused float operators that ONNX Runtime's optimizer writes into models."""
+
+import numpy as np
+
+from clinfer.formats.onnx.converters.base import Converter, StageBuilder
+from clinfer.formats.onnx.converters.elementwise import ACTIVATIONS
+from clinfer.formats.onnx.converters.norms import layer_norm, rms_norm
+from clinfer.formats.onnx.converters.products import gemm, matrix_product, scaled
+from clinfer.formats.onnx.converters.windows import convolve
+from clinfer.formats.onnx.nodes import Node
+from clinfer.graph import Tensor, compose
+
+EPSILON = 1e-12
+
+
+def plus(b: StageBuilder, x: Tensor, addend: Tensor | None) -> Tensor:
+    return x if addend is None else b.add(x, addend)
+
+
+def _activated(b: StageBuilder, node: Node, x: Tensor, *parameters: float) -> Tensor:
+    name = node.get("activation")
+    if name in ("Sigmoid", "Tanh"):
+        return b.apply(name.lower(), x)
+    if name == "Clip":
+        return b.clip(x, *parameters)
+    return x if name is None else node.choice("activation", "", ACTIVATIONS)(b, x, *parameters)
+
+
+def _fused_conv(
+    b: StageBuilder, node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None, addend: Tensor | None = None
+) -> Tensor:
+    return _activated(b, node, plus(b, convolve(b, node, x, weights, bias), addend), *node.get("activation_params", ()))
+
+
+def _fused_gemm(b: StageBuilder, node: Node, *inputs: Tensor) -> Tensor:
+    names = [name for name in ("activation_alpha", "activation_beta", "activation_gamma") if name in node.attrs]
+    return _activated(b, node, gemm(b, node, *inputs), *(node[name] for name in names))
+
+
+def _fused_matmul(b: StageBuilder, node: Node, left: Tensor, right: Tensor) -> Tensor:
+    left = b.move_axis(left, 0, -2) if node.get("transBatchA") else left
+    right = b.move_axis(right, 0, -2) if node.get("transBatchB") else right
+    return scaled(b, matrix_product(b, node, left, right), node.get("alpha", 1))
+
+
+def _skip_layer_norm(
+    b: StageBuilder,
+    node: Node,
+    x: Tensor,
+    skip: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    total = b.add(plus(b, x, bias), skip)
+    return *layer_norm(b, node, total, scale, shift, EPSILON), total
+
+
+def _skip_rms_norm(
+    b: StageBuilder, node: Node, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    total = b.add(plus(b, x, bias), skip)
+    y, factor = rms_norm(b, node, total, scale, EPSILON)
+    return y, b.full(factor.shape, 0, factor.dtype), factor, total
+
+
+def _embed_layer_norm(
+    b: StageBuilder,
+    node: Node,
+    tokens: Tensor,
+    segments: Tensor | None,
+    token_table: Tensor,
+    position_table: Tensor,
+    segment_table: Tensor | None,
+    scale: Tensor,
+    shift: Tensor,
+    mask: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    total = b.add(b.gather(token_table, tokens, 0), b.gather(position_table, positions or b.arange(tokens.shape[1]), 0))
+    if segments is not None and segment_table is not None:
+        total = b.add(total, b.gather(segment_table, segments, 0))
+    lengths = b.full(tokens.shape[:1], 0, np.int32) if mask is None else b.reduce(mask, "sum", [1], keep=False)
+    return layer_norm(b, node, total, scale, shift, EPSILON)[0], lengths, total
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Gelu": lambda b, node, x: compose.gelu(b, x, False),
+    "BiasGelu": lambda b, node, x, bias: compose.gelu(b, b.add(x, bias), False),
+    "FastGelu": lambda b, node, x, bias=None: compose.gelu(b, plus(b, x, bias), True),
+    "QuickGelu": lambda b, node, x: ACTIVATIONS["Swish"](b, x, node.get("alpha", 1.702)),
+    "FusedConv": _fused_conv,
+    "FusedGemm": _fused_gemm,
+    "FusedMatMul": _fused_matmul,
+    "SkipLayerNormalization": _skip_layer_norm,
+    "SkipSimplifiedLayerNormalization": _skip_rms_norm,
+    "EmbedLayerNormalization": _embed_layer_norm,
+}

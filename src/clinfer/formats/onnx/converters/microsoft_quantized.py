@@ -1,0 +1,168 @@
+"""The operators that ONNX Runtime's quantizer writes into models."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from clinfer.errors import UnsupportedError
+from clinfer.formats.onnx.converters.base import Converter, StageBuilder
+from clinfer.formats.onnx.converters.microsoft import plus
+from clinfer.formats.onnx.converters.products import matrix_product, scaled
+from clinfer.formats.onnx.converters.quantized import (
+    centred,
+    dequantize,
+    dequantize_linear,
+    integer_matmul,
+    quantize,
+    quantize_dynamically,
+    quantize_linear,
+    saturate,
+    spread,
+)
+from clinfer.formats.onnx.converters.recurrent import recur
+from clinfer.formats.onnx.converters.windows import average
+from clinfer.formats.onnx.nodes import Node
+from clinfer.graph import Tensor, compose
+from clinfer.graph.builder import normal_axis
+
+
+def _in_floats(function: Callable[..., Tensor], count: int = 1) -> Converter:
+    """The inputs are `count` tensors, each with its scale and zero point, then the result's scale and zero point."""
+
+    def convert(b: StageBuilder, node: Node, *inputs: Tensor) -> Tensor:
+        reals = [dequantize(b, *inputs[at : at + 3]) for at in range(0, 3 * count, 3)]
+        scale, zero, *_ = *inputs[3 * count :], None
+        return quantize(b, function(b, node, *reals), scale, zero, inputs[0].dtype)
+
+    return convert
+
+
+def _either_layout(pool: Callable[[StageBuilder, Node, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def pooled(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+        if node.get("channels_last"):
+            return b.move_axis(pool(b, node, b.move_axis(x, -1, 1)), 1, -1)
+        return pool(b, node, x)
+
+    return pooled
+
+
+def _softmax(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+    axis = normal_axis(node.get("axis", -1), x.rank)
+    rows = x if node["opset"] >= 13 else b.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    return b.reshape(b.softmax(rows, axis), x.shape)
+
+
+def _concat(b: StageBuilder, node: Node, scale: Tensor, zero: Tensor, *inputs: Tensor) -> Tensor:
+    reals = [dequantize(b, *inputs[at : at + 3]) for at in range(0, len(inputs), 3)]
+    return quantize(b, b.concat(reals, node["axis"]), scale, zero, zero.dtype)
+
+
+def _where(b: StageBuilder, node: Node, condition: Tensor, *inputs: Tensor) -> Tensor:
+    chosen = b.where(condition, dequantize(b, *inputs[:3]), dequantize(b, *inputs[3:6]))
+    return quantize(b, chosen, inputs[6], inputs[7], inputs[0].dtype)
+
+
+def _gemm(b: StageBuilder, node: Node, *inputs: Tensor) -> Tensor:
+    x, x_scale, x_zero, weights, weights_scale, weights_zero = inputs[:6]
+    bias, scale, zero, *_ = *inputs[6:], None, None, None
+    matrix = centred(b, weights, spread(b, weights_zero, weights, 0 if node.get("transB") else 1))
+    total = b.wide(plus(b, matrix_product(b, node, centred(b, x, x_zero), matrix), bias))
+    factor = b.mul(scaled(b, x_scale, node.get("alpha", 1)), weights_scale)
+    if scale is None or zero is None:
+        return b.mul(total, factor)
+    return saturate(b, b.mul(total, b.div(factor, scale)), zero, zero.dtype)
+
+
+def matmul_to_float(
+    b: StageBuilder,
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    x_scale: Tensor,
+    weights_scale: Tensor,
+    x_zero: Tensor | None = None,
+    weights_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    total = integer_matmul(b, node, x, weights, x_zero, weights_zero)
+    return plus(b, b.cast(dequantize(b, total, b.mul(x_scale, weights_scale)), x_scale.dtype), bias)
+
+
+def _dynamic_matmul(b: StageBuilder, node: Node, x: Tensor, weights: Tensor, scale: Tensor, *rest: Tensor) -> Tensor:
+    steps, x_scale, x_zero = quantize_dynamically(b, node, x)
+    return matmul_to_float(b, node, steps, weights, x_scale, scale, x_zero, *rest)
+
+
+def _dynamic_lstm(b: StageBuilder, node: Node, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Only the weights are quantized here: the activations stay in float, which is closer to the original model."""
+
+    def restored(weights: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        scale, zero = (b.reshape(each, (weights.shape[0], 1, -1)) for each in (scale, zero))
+        return b.move_axis(dequantize(b, weights, scale, zero), 1, 2)
+
+    return recur(b, node, x, restored(inputs[0], *inputs[7:9]), restored(inputs[1], *inputs[9:11]), *inputs[2:7])
+
+
+def _unpacked(b: StageBuilder, packed: Tensor, bits: int) -> Tensor:
+    """Each byte of the last axis into its numbers, the lowest bits first."""
+    if bits not in (2, 4, 8):
+        raise UnsupportedError(f"numbers of {bits} bits are not supported")
+    shifted = b.apply("shift_right", b.reshape(packed, (*packed.shape, 1)), b.constant(range(0, 8, bits), np.uint8))
+    return b.reshape(b.apply("and", shifted, 2**bits - 1), (*packed.shape[:-1], -1))
+
+
+def _matmul_bits(
+    b: StageBuilder,
+    node: Node,
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    order: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """The weights are expanded to floats once, when they are packed for the device."""
+    if node.get("weight_prepacked"):
+        raise UnsupportedError("its weights are packed for one of ONNX Runtime's own kernels")
+    bits, depth, columns, block = node.get("bits", 4), node["K"], node["N"], node["block_size"]
+    steps = b.slice_axis(_unpacked(b, b.reshape(packed, (columns, -1)), bits), 1, 0, depth)
+    blocks = order or b.div(b.arange(depth), block)
+    zero = b.constant(2 ** (bits - 1), np.uint8)
+    if zeros is not None:
+        zeros = b.reshape(zeros, (columns, -1))
+        zero = b.gather(_unpacked(b, zeros, bits) if zeros.dtype == np.uint8 else zeros, blocks, 1)
+    weights = dequantize(b, steps, b.gather(b.reshape(scales, (columns, -1)), blocks, 1), zero)
+    return plus(b, b.matmul(x, b.transpose(b.cast(weights, x.dtype), (1, 0))), bias)
+
+
+def _gather_blocks(
+    b: StageBuilder, node: Node, table: Tensor, indices: Tensor, scales: Tensor, zeros: Tensor | None = None
+) -> Tensor:
+    axis, block, bits = node.get("quantize_axis", 1), node.get("block_size", 128), node.get("bits", 4)
+    if table.dtype == np.uint8:
+        table = _unpacked(b, table, bits)
+        zeros = b.constant(2 ** (bits - 1), np.uint8) if zeros is None else _unpacked(b, zeros, bits)
+    scale, zero = spread(b, scales, table, axis, block), zeros and spread(b, b.wide(zeros), table, axis, block)
+    return b.gather(b.cast(dequantize(b, table, scale, zero), scales.dtype), indices, node.get("gather_axis", 0))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "QuantizeLinear": quantize_linear,
+    "DequantizeLinear": dequantize_linear,
+    "QLinearAdd": _in_floats(lambda b, node, x, y: b.add(x, y), 2),
+    "QLinearMul": _in_floats(lambda b, node, x, y: b.mul(x, y), 2),
+    "QLinearSigmoid": _in_floats(lambda b, node, x: b.apply("sigmoid", x)),
+    "QLinearLeakyRelu": _in_floats(lambda b, node, x: compose.leaky_relu(b, x, node.get("alpha", 0.01))),
+    "QLinearSoftmax": _in_floats(_softmax),
+    "QLinearAveragePool": _in_floats(_either_layout(average)),
+    "QLinearGlobalAveragePool": _in_floats(_either_layout(lambda b, node, x: compose.mean(b, x, range(2, x.rank)))),
+    "QLinearConcat": _concat,
+    "QLinearWhere": _where,
+    "QGemm": _gemm,
+    "MatMulIntegerToFloat": matmul_to_float,
+    "DynamicQuantizeMatMul": _dynamic_matmul,
+    "DynamicQuantizeLSTM": _dynamic_lstm,
+    "MatMulNBits": _matmul_bits,
+    "GatherBlockQuantized": _gather_blocks,
+}

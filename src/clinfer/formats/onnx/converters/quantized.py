@@ -1,0 +1,130 @@
+"""The standard quantized operators: products summed in int32, and rescaled in float as ONNX Runtime does."""
+
+import numpy as np
+
+from clinfer.formats.onnx.converters.base import Converter, HostOnly, StageBuilder, device_type
+from clinfer.formats.onnx.converters.windows import convolve
+from clinfer.formats.onnx.nodes import Node
+from clinfer.formats.onnx.tensors import is_plain
+from clinfer.graph import DType, Tensor
+from clinfer.graph.builder import normal_axis
+from clinfer.graph.operators.base import replaced
+
+
+def spread(b: StageBuilder, parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
+    """Shapes a scale or zero point that is for the whole tensor, for each index along an axis, or for each block."""
+    if parameter.size == 1:
+        return b.reshape(parameter, ())
+    if not block:
+        return b.along(parameter, axis, x.rank)
+    axis = normal_axis(axis, x.rank)
+    shape, count = parameter.shape, parameter.shape[axis]
+    repeated = b.broadcast(b.reshape(parameter, replaced(shape, axis, count, 1)), replaced(shape, axis, count, block))
+    return b.slice_axis(b.reshape(repeated, replaced(shape, axis, count * block)), axis, 0, x.shape[axis])
+
+
+def centred(b: StageBuilder, x: Tensor, zero: Tensor | None, dtype: type = np.int32) -> Tensor:
+    wide = b.cast(x, dtype)
+    if zero is None:
+        return wide
+    zero = b.cast(zero, dtype)
+    if zero.constant is not None and zero.size <= 2048 and not b.value(zero).any():
+        return wide
+    return b.sub(wide, b.reshape(zero, ()) if zero.size == 1 else zero)
+
+
+def dequantize(b: StageBuilder, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    scale = b.wide(scale)
+    return b.mul(
+        b.cast(centred(b, x, zero, np.float32), scale.dtype), b.reshape(scale, ()) if scale.size == 1 else scale
+    )
+
+
+def saturate(b: StageBuilder, steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    """Rounds a number of steps, moves it by the zero point and stores it."""
+    rounded = b.apply("round", steps)
+    if zero is not None:
+        rounded = b.add(rounded, b.cast(b.reshape(zero, ()) if zero.size == 1 else zero, steps.dtype))
+    # The largest int32 is no float32, and would be rounded up out of range.
+    return b.cast(b.clip(rounded, np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**31 - 128)), dtype)
+
+
+def quantize(b: StageBuilder, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    return saturate(b, b.div(b.wide(x), b.wide(b.reshape(scale, ()) if scale.size == 1 else scale)), zero, dtype)
+
+
+def _parameters(
+    b: StageBuilder, node: Node, x: Tensor, scale: Tensor, zero: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    axis, block = node.get("axis", 1), node.get("block_size", 0)
+    return spread(b, b.wide(scale), x, axis, block), zero and spread(b, b.wide(zero), x, axis, block)
+
+
+def quantize_linear(b: StageBuilder, node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    dtype = device_type(node.get("output_dtype") or 2) if zero is None else zero.dtype
+    return quantize(b, x, *_parameters(b, node, x, scale, zero), dtype)
+
+
+def dequantize_linear(b: StageBuilder, node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    dtype = device_type(node["output_dtype"]) if node.get("output_dtype") else scale.dtype
+    if not is_plain(dtype):
+        raise HostOnly(f"a device cannot hold {dtype}")
+    return b.cast(dequantize(b, x, *_parameters(b, node, x, scale, zero)), dtype)
+
+
+def quantize_dynamically(b: StageBuilder, node: Node, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = (b.apply(end, b.reduce(x, end, range(x.rank), keep=False), 0) for end in ("min", "max"))
+    scale = b.where(b.apply("equal", low, high), 1, b.div(b.sub(high, low), 255))
+    zero = saturate(b, b.div(b.apply("neg", low), scale), None, np.dtype(np.uint8))
+    return quantize(b, x, scale, zero, zero.dtype), scale, zero
+
+
+def _for_rows(b: StageBuilder, parameter: Tensor) -> Tensor:
+    if parameter.size == 1:
+        return b.reshape(parameter, ())
+    return b.along(parameter, 0, 2) if parameter.rank == 1 else parameter
+
+
+def integer_matmul(
+    b: StageBuilder, node: Node, x: Tensor, y: Tensor, x_zero: Tensor | None = None, y_zero: Tensor | None = None
+) -> Tensor:
+    return b.matmul(centred(b, x, x_zero and _for_rows(b, x_zero)), centred(b, y, y_zero))
+
+
+def _integer_conv(
+    b: StageBuilder,
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    x_zero: Tensor | None = None,
+    weights_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    kernel = centred(b, weights, weights_zero and spread(b, weights_zero, weights, 0))
+    return convolve(b, node, centred(b, x, x_zero), kernel, bias)
+
+
+def _linear_matmul(b: StageBuilder, node: Node, *inputs: Tensor) -> Tensor:
+    x, x_scale, x_zero, y, y_scale, y_zero, scale, zero = inputs
+    both = b.mul(_for_rows(b, b.wide(x_scale)), b.wide(y_scale))
+    factor = b.div(both, _for_rows(b, b.wide(scale)))
+    total = b.wide(integer_matmul(b, node, x, y, x_zero, y_zero))
+    return saturate(b, b.mul(total, b.reshape(factor, ()) if factor.size == 1 else factor), zero, zero.dtype)
+
+
+def _linear_conv(b: StageBuilder, node: Node, *inputs: Tensor) -> Tensor:
+    x, x_scale, x_zero, weights, weights_scale, weights_zero, scale, zero, *bias = inputs
+    total = _integer_conv(b, node, x, weights, x_zero, weights_zero, *bias)
+    factor = spread(b, b.div(b.mul(x_scale, weights_scale), scale), total, 1)
+    return saturate(b, b.mul(b.wide(total), factor), zero, zero.dtype)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "QuantizeLinear": quantize_linear,
+    "DequantizeLinear": dequantize_linear,
+    "DynamicQuantizeLinear": quantize_dynamically,
+    "MatMulInteger": integer_matmul,
+    "ConvInteger": _integer_conv,
+    "QLinearMatMul": _linear_matmul,
+    "QLinearConv": _linear_conv,
+}

@@ -1,0 +1,172 @@
+"""Operators that interpolate an image at places computed from data. Each is a weighted sum of gathers."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from clinfer.formats.onnx.converters.base import Converter, StageBuilder
+from clinfer.formats.onnx.converters.windows import window_of
+from clinfer.formats.onnx.nodes import Node
+from clinfer.graph import Tensor
+from clinfer.graph.operators.base import require
+
+Tap = tuple[Tensor, Tensor]
+"""Indices along one axis, all in range, and their weights."""
+
+_CUBIC_A = -0.75
+_MODES = {"linear": "linear", "bilinear": "linear", "nearest": "nearest", "cubic": "cubic", "bicubic": "cubic"}
+
+
+def _cubic_weights(b: StageBuilder, fraction: Tensor) -> list[Tensor]:
+    def near(t: Tensor) -> Tensor:
+        return b.add(b.mul(b.sub(b.mul(t, _CUBIC_A + 2), _CUBIC_A + 3), b.mul(t, t)), 1)
+
+    def far(t: Tensor) -> Tensor:
+        return b.mul(b.sub(b.mul(b.add(b.mul(b.sub(t, 5), t), 8), t), 4), _CUBIC_A)
+
+    return [far(b.add(fraction, 1)), near(fraction), near(b.sub(1, fraction)), far(b.sub(2, fraction))]
+
+
+def _taps(
+    b: StageBuilder, places: Tensor, extent: int, mode: str = "linear", padding: str = "zeros", corners: bool = False
+) -> list[Tap]:
+    base = b.apply("round" if mode == "nearest" else "floor", places)
+    fraction = b.sub(places, base)
+    if mode == "nearest":
+        weights = {0: b.full(places.shape, 1, places.dtype)}
+    elif mode == "linear":
+        weights = {0: b.sub(1, fraction), 1: fraction}
+    else:
+        weights = dict(enumerate(_cubic_weights(b, fraction), -1))
+    first = b.cast(b.clip(base, -(2**30), 2**30), np.int32)
+    taps = []
+    for offset, weight in weights.items():
+        index = b.add(first, offset) if offset else first
+        if padding == "reflection":
+            period = max(2 * (extent - corners), 1)
+            index = b.apply("mod", index, period)
+            index = b.apply("min", index, b.sub(period - (not corners), index))
+        inside = b.clip(index, 0, extent - 1)
+        taps.append((inside, b.where(b.apply("equal", index, inside), weight, 0) if padding == "zeros" else weight))
+    return taps
+
+
+def _corners(b: StageBuilder, images: Tensor, image: Tensor, taps: Sequence[Sequence[Tap]]) -> Iterator[Tensor]:
+    """Each corner's weighted pixels, as [*places, channels]. `images` is channels-last, and `image` says which one."""
+    pixels = b.reshape(images, (math.prod(images.shape[:-1]), images.shape[-1]))
+    for corner in itertools.product(*taps):
+        row = image
+        for (index, _), extent in zip(corner, images.shape[1:-1], strict=True):
+            row = b.add(b.mul(row, extent), index)
+        weight = functools.reduce(b.mul, (weight for _, weight in corner))
+        yield b.mul(b.gather(pixels, row, 0), b.cast(b.reshape(weight, (*weight.shape, 1)), pixels.dtype))
+
+
+def _component(b: StageBuilder, x: Tensor, at: int, axis: int = -1) -> Tensor:
+    return b.gather(x, b.constant(at, np.int32), axis)
+
+
+def _grid_sample(b: StageBuilder, node: Node, x: Tensor, grid: Tensor) -> Tensor:
+    extents, corners = x.shape[2:], bool(node.get("align_corners"))
+    fits = grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], len(extents))
+    require(fits and len(extents) <= 4, "a grid of shape {} does not fit an input of {}", grid.shape, x.shape)
+    mode = node.choice("mode", "linear", _MODES)
+    padding = node.choice("padding_mode", "zeros", ("zeros", "border", "reflection"))
+    taps = []
+    for axis, extent in enumerate(extents):
+        shifted = b.add(_component(b, b.wide(grid), len(extents) - 1 - axis), 1)
+        places = b.mul(shifted, (extent - 1) / 2) if corners else b.mul(b.sub(b.mul(shifted, extent), 1), 0.5)
+        taps.append(_taps(b, places, extent, mode, padding, corners))
+    weighted = _corners(b, b.move_axis(b.wide(x), 1, -1), b.arange(x.shape[0], 0, x.rank - 1), taps)
+    return b.move_axis(b.cast(functools.reduce(b.add, weighted), x.dtype), -1, 1)
+
+
+def _roi_align(b: StageBuilder, node: Node, x: Tensor, boxes: Tensor, image: Tensor) -> Tensor:
+    """Samples are laid out as [box, bin row, bin column, sample row, sample column]."""
+    usual = "half_pixel" if node.version >= 16 else "output_half_pixel"
+    shift = node.choice("coordinate_transformation_mode", usual, {"half_pixel": 0.5, "output_half_pixel": 0})
+    scale, ratio = node.get("spatial_scale", 1.0), node.get("sampling_ratio", 0)
+    edges = b.sub(b.mul(b.wide(boxes), scale), shift)
+    taps, counts = [], []
+    for axis, bins in enumerate([node.get("output_height", 1), node.get("output_width", 1)]):
+        start, end = (b.along(_component(b, edges, at - axis), 0, 5) for at in (1, 3))
+        size = b.div(b.sub(end, start) if shift else b.apply("max", b.sub(end, start), 1), bins)
+        count, most = b.constant(ratio, size.dtype), ratio
+        if ratio <= 0:  # each box has as many samples as its bins have pixels, so the largest box sets the shape
+            numbers = b.value(boxes).astype(np.float64)
+            largest = np.max(numbers[:, 3 - axis] - numbers[:, 1 - axis], initial=0) * scale / bins
+            count, most = b.apply("ceil", size), int(largest * 1.001) + 1
+        bin_, sample = (b.cast(b.arange(n, at + axis, 5), size.dtype) for n, at in ((bins, 1), (most, 3)))
+        used, count = b.apply("less", sample, count), b.apply("max", count, 1)
+        places = b.add(b.add(start, b.mul(bin_, size)), b.div(b.mul(b.add(sample, 0.5), size), count))
+        extent = x.shape[2 + axis]
+        used = b.apply("and", used, b.apply("equal", places, b.clip(places, -1, extent)))
+        pair = _taps(b, b.clip(places, 0, extent - 1), extent, padding="border")
+        taps.append([(index, b.where(used, weight, 0)) for index, weight in pair])
+        counts.append(count)
+    weighted = _corners(b, b.move_axis(b.wide(x), 1, -1), b.along(b.cast(image, np.int32), 0, 5), taps)
+    if node.choice("mode", "avg", ("avg", "max")) == "max":
+        y = b.reduce(functools.reduce(functools.partial(b.apply, "max"), weighted), "max", [3, 4], keep=False)
+    else:
+        total = b.reduce(functools.reduce(b.add, weighted), "sum", [3, 4], keep=False)
+        y = b.div(total, b.along(b.mul(*counts), 0, 4))
+    return b.move_axis(b.cast(y, x.dtype), -1, 1)
+
+
+def _deform_conv(
+    b: StageBuilder,
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Gathers what each window sees, laid out as [batch, offset group, tap, position], for a 1×1 convolution."""
+    (batch, channels, *extents), groups = x.shape, node.get("offset_group", 1)
+    window = window_of(node, extents, weights.shape[2:])
+    counts = window.positions(extents)
+    shape = (batch, groups, math.prod(window.size), math.prod(counts))
+    moves = b.reshape(b.wide(offsets), (*shape[:3], len(extents), shape[3]))
+    taps = []
+    for axis, extent in enumerate(extents):
+        within = np.indices(window.size)[axis].reshape(-1, 1) * window.dilations[axis]
+        regular = within + np.indices(counts)[axis].ravel() * window.strides[axis] - window.pads[axis][0]
+        taps.append(_taps(b, b.add(_component(b, moves, axis, 3), b.constant(regular, moves.dtype)), extent))
+    images = b.move_axis(b.reshape(x, (batch * groups, channels // groups, *extents)), 1, -1)
+    seen = functools.reduce(
+        b.add, _corners(b, images, b.reshape(b.arange(batch * groups), (batch, groups, 1, 1)), taps)
+    )
+    if mask is not None:
+        seen = b.mul(seen, b.reshape(mask, (*shape, 1)))
+    columns = b.reshape(b.transpose(seen, (0, 3, 1, 4, 2)), (batch, shape[3], channels * shape[2]))
+    kernel = b.move_axis(b.reshape(weights, (weights.shape[0], 1, -1)), 0, -1)
+    y = b.conv(columns, kernel, [1], [1], [(0, 0)], node.get("group", 1))
+    y = b.reshape(y if bias is None else b.add(y, bias), (batch, *counts, weights.shape[0]))
+    return b.move_axis(y, -1, 1)
+
+
+def _affine_grid(b: StageBuilder, node: Node, theta: Tensor, size: Tensor) -> Tensor:
+    batch, _, *extents = b.ints(size)
+    rank = len(extents)
+    grid = b.reshape(_component(b, theta, rank), (batch, *[1] * rank, rank))
+    for axis, extent in enumerate(extents):
+        steps = b.cast(b.arange(extent, axis + 1, rank + 2), np.float32)
+        if node.get("align_corners"):
+            places = b.sub(b.mul(steps, 2 / max(extent - 1, 1)), 1)
+        else:
+            places = b.sub(b.mul(b.add(steps, 0.5), 2 / extent), 1)
+        column = b.reshape(_component(b, theta, rank - 1 - axis), (batch, *[1] * rank, rank))
+        grid = b.add(grid, b.mul(b.cast(places, theta.dtype), column))
+    return grid
+
+
+CONVERTERS: dict[str, Converter] = {
+    "GridSample": _grid_sample,
+    "RoiAlign": _roi_align,
+    "DeformConv": _deform_conv,
+    "AffineGrid": _affine_grid,
+}
