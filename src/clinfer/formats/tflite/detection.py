@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.formats.tflite.structure import Operator, Slot, checked_shape
+from clinfer.formats.tflite.structure import MAX_STATED_EXTENT, Operator, Slot, checked_shape
 from clinfer.graph import Array
 from clinfer.graph.operators.base import require
 
@@ -17,7 +17,7 @@ def _overlaps(box: Array, boxes: Array) -> Array:
 
 
 def _padded(values: Any, length: int) -> Array:
-    padded = np.zeros(checked_shape((length, *np.shape(values)[1:])))
+    padded = np.zeros(checked_shape((length, *np.shape(values)[1:]), MAX_STATED_EXTENT))
     padded[: len(values)] = values
     return padded
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from clinfer.errors import ModelError
 from clinfer.formats.tflite.quantization import dequantize, quantize
-from clinfer.formats.tflite.structure import Operator, Slot, checked_shape
+from clinfer.formats.tflite.structure import MAX_STATED_EXTENT, Operator, Slot, checked_shape
 from clinfer.graph import Array, Builder, Quantization, Shape, Tensor
 from clinfer.graph.operators.base import require
 
@@ -58,7 +58,7 @@ class Node:
         return self.ints(index)[0]
 
     def shape(self, index: int) -> Shape:
-        return checked_shape(self.ints(index))
+        return checked_shape(self.ints(index), MAX_STATED_EXTENT)
 
     def pairs(self, index: int) -> list[tuple[int, int]]:
         amounts = self.ints(index)

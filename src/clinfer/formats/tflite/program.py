@@ -112,7 +112,10 @@ class Remainder:
         outputs = {program.names[slot]: slot for slot in wanted} | dict(aliases)
         if end == len(program.operators):
             outputs = {name: outputs[name] for name in program.entry.outputs if name in outputs}
-        return Graph(trace.inputs, {name: trace.tensor_of(slot) for name, slot in outputs.items()})
+        graph = Graph({}, {name: trace.tensor_of(slot) for name, slot in outputs.items()})
+        used = set(graph.nodes)
+        graph.inputs.update((name, tensor) for name, tensor in trace.inputs.items() if tensor in used)
+        return graph
 
 
 class _Trace:

@@ -1,5 +1,6 @@
 """Reads the flatbuffer, once, and checks that it describes a graph."""
 
+import itertools
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,16 +12,18 @@ import tflite
 from clinfer.errors import ModelError, OptionError
 from clinfer.formats.tflite.options import read_options
 from clinfer.formats.tflite.structure import MAX_NESTING, MAX_OPERATORS, Entry, Operator, Slot, Subgraph
-from clinfer.formats.tflite.tensors import read_slot, text, vector
+from clinfer.formats.tflite.tensors import as_signed, read_slot, text, vector
 from clinfer.graph import Constant, Layer
 from clinfer.graph.operators.base import require
 
 _BUILTIN_NAMES = {code: name for name, code in vars(tflite.BuiltinOperator).items() if name.isupper()}
+_COMPOSITE = "STABLEHLO_COMPOSITE"
 _SUBGRAPH_OPTIONS = {
     "IF": ("ThenSubgraphIndex", "ElseSubgraphIndex"),
     "WHILE": ("CondSubgraphIndex", "BodySubgraphIndex"),
-    "STABLEHLO_COMPOSITE": ("DecompositionSubgraphIndex",),
+    _COMPOSITE: ("DecompositionSubgraphIndex",),
 }
+_HYBRID_KINDS = ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP", "LSTM", "RNN")
 # The generated accessors check nothing: this is how they fail when an offset leads astray.
 _DAMAGE = (struct.error, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
@@ -80,15 +83,13 @@ class _Reader:
             inputs = tuple(self._slot(index, each) for each in vector(table, "Inputs"))
             outputs = tuple(self._slot(index, each) for each in vector(table, "Outputs"))
             for slot in inputs:
-                slot.constant = None
-            operators: list[Operator] = []
-            for each in self._tables(table, "Operators"):
-                operator = self._operator(each, (*callers, index))
-                expansion = _inlined(operator) if operator.layer.operator == "STABLEHLO_COMPOSITE" else [operator]
-                operators += expansion
-                self._operator_count += len(expansion)
-                require(self._operator_count <= MAX_OPERATORS, "it has over {} operators, the limit", MAX_OPERATORS)
-            self._subgraphs[index] = Subgraph(inputs, outputs, tuple(operators))
+                slot.constant, slot.is_state = None, False
+            operators = [self._operator(each, (*callers, index)) for each in self._tables(table, "Operators")]
+            inlined = (each.subgraphs[0] for each in operators if each.layer.operator == _COMPOSITE)
+            self._operator_count += len(operators) + sum(len(body.operators) for body in inlined)
+            require(self._operator_count <= MAX_OPERATORS, "it has over {} operators, the limit", MAX_OPERATORS)
+            expanded = (_inlined(each) if each.layer.operator == _COMPOSITE else [each] for each in operators)
+            self._subgraphs[index] = Subgraph(inputs, outputs, tuple(itertools.chain.from_iterable(expanded)))
             _check_order(self._subgraphs[index])
         return self._subgraphs[index]
 
@@ -97,6 +98,8 @@ class _Reader:
         name = self._operator_names[table.OpcodeIndex()]
         inputs = tuple(None if each == -1 else self._slot(path[-1], each) for each in vector(table, "Inputs"))
         outputs = tuple(self._slot(path[-1], each) for each in vector(table, "Outputs"))
+        if name.endswith(_HYBRID_KINDS) and outputs and outputs[0].dtype == np.float32:
+            inputs = tuple(slot and as_signed(slot) for slot in inputs)
         options = read_options(table, name)
         subgraphs = tuple(self._subgraph(options.get(field, 0), path) for field in _SUBGRAPH_OPTIONS.get(name, ()))
         # Operators have no names of their own.

@@ -13,15 +13,17 @@ from clinfer.graph.operators.base import require
 MAX_RANK = 16
 MAX_ELEMENTS = 2**32
 MAX_EXTENT = 2**28
+MAX_STATED_EXTENT = 2**24
+"""For extents that an operand states, since converters build tables of that length."""
 MAX_OPERATORS = 200_000
 MAX_NESTING = 32
 
 
-def checked_shape(shape: Sequence[int]) -> Shape:
+def checked_shape(shape: Sequence[int], longest: int = MAX_EXTENT) -> Shape:
     require(len(shape) <= MAX_RANK, "rank {} is above the limit of {}", len(shape), MAX_RANK)
     require(min(shape, default=0) >= 0, "shape {} has a negative extent", shape)
-    fits = max(shape, default=0) <= MAX_EXTENT and math.prod(filter(None, shape)) <= MAX_ELEMENTS
-    require(fits, "shape {} is above the limit of {} elements, or {} on an axis", shape, MAX_ELEMENTS, MAX_EXTENT)
+    fits = max(shape, default=0) <= longest and math.prod(filter(None, shape)) <= MAX_ELEMENTS
+    require(fits, "shape {} is above the limit of {} elements, or {} on an axis", shape, MAX_ELEMENTS, longest)
     return tuple(shape)
 
 
@@ -35,6 +37,9 @@ class Slot:
     dtype: DType
     quantization: Quantization | None = None
     constant: Constant | None = None
+    is_state: bool = False
+    """A recurrent layer's. It is a constant here, as every run starts from rest."""
+    is_complex: bool = False
     unsupported: str | None = None
     """Why no layer can use it."""
 

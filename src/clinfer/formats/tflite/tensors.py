@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,9 @@ def read_slot(table: Any, name: str, stored: memoryview) -> Slot:
     elif type_name in _PACKED_TYPES and stored:
         widened, bits = _PACKED_TYPES[type_name]
         slot.dtype = np.dtype(widened)
+    elif type_name == "complex64" and not (stored or table.IsVariable() or 0 in shape):
+        slot.is_complex = True
+        return slot
     else:
         slot.unsupported = f"tensors of type {type_name} are not supported"
         return slot
@@ -54,10 +58,20 @@ def read_slot(table: Any, name: str, stored: memoryview) -> Slot:
     if stored:
         slot.constant = _constant(stored, bits, slot, table.Sparsity())
     elif table.IsVariable():
-        # A recurrent layer's state: every run starts from rest.
+        slot.is_state = True
         rest = np.array(slot.quantization.zero_points[0] if slot.quantization else 0).astype(slot.dtype)
         slot.constant = Constant(shape, slot.dtype, lambda: np.broadcast_to(rest, shape))
     return slot
+
+
+def as_signed(slot: Slot) -> Slot:
+    """Early converters declared a hybrid layer's int8 weights as uint8."""
+    if slot.dtype != np.uint8 or not (slot.constant and slot.quantization) or any(slot.quantization.zero_points):
+        return slot
+    signed = np.dtype(np.int8)
+    return replace(
+        slot, dtype=signed, constant=Constant(slot.shape, signed, lambda x: x.view(signed), (slot.constant,))
+    )
 
 
 def _quantization(table: Any, shape: Shape) -> Quantization | None:

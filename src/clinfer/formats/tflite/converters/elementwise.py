@@ -8,23 +8,29 @@ import numpy as np
 
 from clinfer.formats.tflite.activation import clamp, finish, finish_steps
 from clinfer.formats.tflite.node import Converter, Node
-from clinfer.formats.tflite.quantization import centred, dequantize, rescale
+from clinfer.formats.tflite.quantization import centred, dequantize, fixed_point, multiply_fixed, rescale
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.operators.base import require
 
 Function = Callable[[Node, Tensor], Tensor]
 
 
-def _unary(function: Function) -> Converter:
-    """On 8 bits it is a table, which the builder folds from the function itself."""
+def _tabled(node: Node, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """A function of 8 bits as a table, which the builder folds from the function itself."""
+    # Negative indices count from the end, just where their bit patterns are.
+    every_value = node.b.constant(np.arange(256, dtype=np.uint8).view(node[0].dtype))
+    return node.b.gather(function(every_value), node[0], 0)
 
+
+def _has_8_bits(node: Node) -> bool:
+    return node.is_quantized() and node[0].dtype.itemsize == 1
+
+
+def _unary(function: Function) -> Callable[[Node], Tensor]:
     def convert(node: Node) -> Tensor:
-        b, x = node.b, node[0]
-        if not node.is_quantized() or x.dtype.itemsize > 1:
+        if not _has_8_bits(node):
             return node.stored(function(node, node.real(0)))
-        # Negative indices count from the end, just where their bit patterns are.
-        every_value = b.constant(np.arange(256, dtype=np.uint8).view(x.dtype))
-        return b.gather(node.stored(function(node, dequantize(b, every_value, node.quantization(0)))), x, 0)
+        return _tabled(node, lambda x: node.stored(function(node, dequantize(node.b, x, node.quantization(0)))))
 
     return convert
 
@@ -50,6 +56,33 @@ def _relu(low: float, high: float) -> Converter:
         return finish_steps(node, rescale(node.b, _steps(node, 0), factor), (low, high))
 
     return convert
+
+
+def _hard_swish(node: Node) -> Tensor:
+    b = node.b
+    if not _has_8_bits(node):
+        return node.stored(b.mul(node.real(0), compose.hard_sigmoid(b, node.real(0))))
+    fine_scale = node.affine(0)[0] / 128
+
+    def short(factor: float) -> tuple[int, int]:
+        """LiteRT works in 16 bits here, which shows in the result."""
+        multiplier, exponent = map(int, fixed_point(factor))
+        return min((multiplier + 2**15) >> 16, 2**15 - 1) << 16, exponent
+
+    def doubled(x: Tensor, times: int) -> Tensor:
+        return b.clip(b.mul(x, 1 << min(times, 15)), -(2**15), 2**15 - 1) if times > 0 else x
+
+    def function(stored: Tensor) -> Tensor:
+        x = b.mul(centred(b, stored, node.quantization(0)), 128)
+        multiplier, exponent = short(_ratio(fine_scale, over=3 / 2**15))
+        third = doubled(multiply_fixed(b, doubled(x, exponent - 1), multiplier, min(exponent, 0)), min(exponent, 1))
+        gate = b.apply("shift_right", b.add(third, 2**15), 1)
+        multiplier, exponent = short(_ratio(fine_scale, over=node.affine(None)[0]))
+        require(exponent <= 0, "its output's scale is too fine")
+        gated = b.div(b.mul(gate, multiply_fixed(b, x, multiplier, 0)), 2**15)
+        return finish_steps(node, b.apply("shift_right_rounded", gated, -exponent))
+
+    return _tabled(node, function)
 
 
 def _leaky_relu(node: Node) -> Tensor:
@@ -102,7 +135,7 @@ def _mul(node: Node) -> Tensor:
 
 def _squared_difference(node: Node) -> Tensor:
     b = node.b
-    if not node.is_quantized() or node[0].dtype.itemsize > 1:
+    if not _has_8_bits(node):
         return node.stored(_square(b, b.sub(node.real(0), node.real(1))))
     x, y, scale = _on_one_scale(node, 7)
     return finish_steps(node, rescale(b, _square(b, b.sub(x, y)), scale * scale / node.affine(None)[0]))
@@ -184,7 +217,7 @@ CONVERTERS: dict[str, Converter] = {
     "SQUARE": _unary(lambda node, x: _square(node.b, x)),
     "ELU": _unary(lambda node, x: compose.elu(node.b, x)),
     "GELU": _unary(lambda node, x: compose.gelu(node.b, x, node.option("Approximate"))),
-    "HARD_SWISH": _unary(lambda node, x: node.b.mul(x, compose.hard_sigmoid(node.b, x))),
+    "HARD_SWISH": _hard_swish,
     "RELU": _relu(0, math.inf),
     "RELU6": _relu(0, 6),
     "RELU_0_TO_1": _relu(0, 1),

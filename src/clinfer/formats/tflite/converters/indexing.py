@@ -6,7 +6,7 @@ import numpy as np
 
 from clinfer.formats.tflite.node import Converter, Node
 from clinfer.formats.tflite.quantization import along_axis
-from clinfer.formats.tflite.structure import checked_shape
+from clinfer.formats.tflite.structure import MAX_STATED_EXTENT, checked_shape
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.builder import normal_axis
 from clinfer.graph.operators.base import replaced, require
@@ -69,7 +69,7 @@ def _by_segment(b: Builder, x: Tensor, segments: Tensor, count: int, combiner: s
     require(x.shape[: segments.rank] == segments.shape, "segments {} do not fit shape {}", segments.shape, x.shape)
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     empty = {"sum": 0, "prod": 1, "max": limits.min, "min": limits.max}[combiner]
-    start = b.full(checked_shape((count + 1, *x.shape[segments.rank :])), empty, x.dtype)
+    start = b.full(checked_shape((count + 1, *x.shape[segments.rank :]), MAX_STATED_EXTENT), empty, x.dtype)
     places = b.reshape(b.apply("max", b.add(segments, 1), 0), (*segments.shape, 1))
     return b.slice_axis(compose.scatter_nd(b, start, places, x, combiner), 0, 1, None)
 

@@ -146,17 +146,10 @@ def _conv_3d_transpose(node: Node) -> Tensor:
 
 def _transpose_conv_bias(node: Node) -> Tensor:
     """MediaPipe's, which has no output shape among its inputs."""
-    extents, window, (strides, dilations) = node[0].shape[1:3], node[1].shape[1:3], _steps(node, "HW")
-    pads = window_pads(
-        node.option("Padding"),
-        [extent * stride for extent, stride in zip(extents, strides, strict=True)],
-        window,
-        strides,
-        dilations,
-    )
-    axes = zip(extents, window, strides, pads, strict=True)
-    result = [(extent - 1) * stride + size - sum(pair) for extent, size, stride, pair in axes]
-    return _layer(node, _transposed(node, "HW", (1, 2, 3, 0), result))
+    same = node.option("Padding") == Padding.SAME
+    axes = zip(node[0].shape[1:3], node[1].shape[1:3], _steps(node, "HW")[0], strict=True)
+    extents = [extent * stride if same else (extent - 1) * stride + size for extent, size, stride in axes]
+    return _layer(node, _transposed(node, "HW", (1, 2, 3, 0), extents))
 
 
 def _fully_connected(node: Node) -> Tensor:

@@ -8,7 +8,7 @@ from tflite import MirrorPadMode
 
 from clinfer.formats.tflite.activation import activate
 from clinfer.formats.tflite.node import Converter, Node
-from clinfer.formats.tflite.structure import checked_shape
+from clinfer.formats.tflite.structure import MAX_STATED_EXTENT, checked_shape
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.builder import normal_axis
 from clinfer.graph.operators.base import replaced, require
@@ -73,7 +73,7 @@ def _slice(node: Node) -> Tensor:
     require(node[1].size == len(sizes) == x.rank, "its start and size do not fit shape {}", x.shape)
     if node[1].constant is None and min(sizes, default=0) >= 0:
         # A start that comes from data leaves the shape known, so it need not come to the host.
-        for axis, size in enumerate(checked_shape(sizes)):
+        for axis, size in enumerate(node.shape(2)):
             start = b.gather(b.reshape(node[1], [-1]), b.constant(axis), 0)
             start = b.where(b.apply("less", start, 0), x.shape[axis], start)
             if size != x.shape[axis]:
@@ -188,9 +188,9 @@ def _batch_to_space(node: Node) -> Tensor:
 
 
 def _range(node: Node) -> Tensor:
-    start, limit, step = (node.array(index).reshape(()) for index in range(3))
+    start, limit, step = (node.array(index).item() for index in range(3))
     require(step != 0 and (limit - start) / step >= 0, "it cannot count from {} to {} by {}", start, limit, step)
-    (count,) = checked_shape([math.ceil((limit - start) / step)])
+    (count,) = checked_shape([math.ceil((limit - start) / step)], MAX_STATED_EXTENT)
     return node.b.constant(start + step * np.arange(count), node[0].dtype)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from tflite import Padding
 
+from clinfer.errors import UnsupportedError
 from clinfer.formats.tflite.activation import finish, finish_steps
 from clinfer.formats.tflite.converters.linear import window_pads
 from clinfer.formats.tflite.node import Converter, Node
@@ -24,7 +25,7 @@ class _Window(NamedTuple):
     pads: windows.Pads
 
 
-def _window(node: Node, extents: Sequence[int] | None = None) -> _Window:
+def _window(node: Node) -> _Window:
     if "ksize" in node.operator.options:  # The 3D pools keep TensorFlow's attributes.
         require(node.option("data_format") in (0, "NDHWC"), "its channels must come last")
         sizes, strides = node.option("ksize")[1:-1], node.option("strides")[1:-1]
@@ -33,7 +34,7 @@ def _window(node: Node, extents: Sequence[int] | None = None) -> _Window:
         sizes = node.option("FilterHeight"), node.option("FilterWidth")
         strides, padding = (node.option("StrideH"), node.option("StrideW")), node.option("Padding")
     dilations = [1] * len(sizes)
-    pads = window_pads(padding, extents or node[0].shape[1:-1], sizes, strides, dilations)
+    pads = window_pads(padding, node[0].shape[1:-1], sizes, strides, dilations)
     return _Window(sizes, strides, dilations, pads)
 
 
@@ -82,21 +83,15 @@ def _max_pool_with_argmax(node: Node) -> list[Tensor]:
 
 
 def _max_unpool(node: Node) -> Tensor:
-    """Where windows overlap, the later one's value stays."""
-    b, x, places = node.b, node[0], node.b.cast(node[1], np.int32)
-    require(x.rank == 4 and places.shape == x.shape, "places {} do not fit shape {}", places.shape, x.shape)
-    batch, height, width, depth = x.shape
-    (rows, columns), (down, across), _, _ = _window(node, (2**12, 2**12))
-    full = (height - 1) * down + rows, (width - 1) * across + columns
-    extents = (height * down, width * across) if node.option("Padding") == Padding.SAME else full
-    window = _window(node, extents)
-    corners = np.add.outer(np.arange(height) * down * full[1], np.arange(width) * across)[..., None]
-    within = b.constant([row * full[1] + column for row, column in _taps(window)], np.int32)
-    targets = b.reshape(b.add(b.gather(within, places, 0), b.constant(corners, np.int32)), (batch, -1, depth))
-    zeros = b.full((batch, full[0] * full[1], depth), 0, x.dtype)
-    spread = b.reshape(b.scatter(zeros, targets, b.reshape(x, targets.shape), 1), (batch, *full, depth))
-    crops = [(-pad[0], pad[0] + extent - size) for pad, extent, size in zip(window.pads, extents, full, strict=True)]
-    return b.pad(spread, [(0, 0), *crops, (0, 0)])
+    """Each element becomes a window of zeros, with itself at its place."""
+    b, x, window = node.b, node[0], _window(node)
+    if window.sizes != window.strides:
+        raise UnsupportedError("only windows as large as their strides are supported")
+    (batch, height, width, depth), (rows, columns) = x.shape, window.sizes
+    apart = (batch, height, 1, width, 1, depth)
+    places = b.constant(np.arange(len(_taps(window))).reshape(rows, 1, columns, 1), np.int32)
+    hit = b.apply("equal", b.reshape(b.cast(node[1], np.int32), apart), places)
+    return b.reshape(b.where(hit, b.reshape(x, apart), 0), (batch, height * rows, width * columns, depth))
 
 
 CONVERTERS: dict[str, Converter] = {

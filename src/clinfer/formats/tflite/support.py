@@ -1,0 +1,47 @@
+"""Which operators are accepted and where they run, and why the others are refused."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from clinfer.formats.tflite.converters import CONVERTERS, TAKE_COMPLEX
+from clinfer.formats.tflite.host import CONTROL_FLOW, HOST_OPERATORS
+from clinfer.formats.tflite.structure import Operator, Subgraph
+from clinfer.graph import Layer
+
+HOST_REASONS = {
+    **dict.fromkeys(CONTROL_FLOW, "control flow, whose subgraphs run on the device"),
+    **dict.fromkeys(HOST_OPERATORS, "how much it yields depends on the data"),
+}
+_LASTING_STATE = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
+
+
+def operator_support() -> dict[str, str]:
+    """Every operator that is accepted, and where it runs."""
+    support = dict.fromkeys(CONVERTERS, "device") | {name: f"host: {why}" for name, why in HOST_REASONS.items()}
+    return dict(sorted(support.items()))
+
+
+def refusals(subgraph: Subgraph) -> Iterator[tuple[Layer, str]]:
+    reads = Counter([*subgraph.outputs, *(slot for operator in subgraph.operators for slot in operator.inputs)])
+    for operator in subgraph.operators:
+        if reason := _refusal(operator):
+            yield operator.layer, reason
+        elif any(slot and slot.is_state and reads[slot] > 1 for slot in operator.inputs):
+            yield operator.layer, "its state is also read elsewhere, which is not supported"
+    for role, slots in (("input", subgraph.inputs), ("output", subgraph.outputs)):
+        for slot in slots:
+            if slot.unsupported or slot.is_complex:
+                yield Layer(slot.name, role), slot.unsupported or "only tensors inside a model may be complex"
+
+
+def _refusal(operator: Operator) -> str | None:
+    name, slots = operator.layer.operator, [*filter(None, operator.inputs), *operator.outputs]
+    if name in _LASTING_STATE:
+        return "state that lasts from run to run is not supported; export it as inputs and outputs"
+    if name.startswith("Flex"):
+        return "it needs TensorFlow itself; convert the model with builtin operators only"
+    if name not in CONVERTERS and name not in HOST_REASONS:
+        return "the operator is not supported"
+    if name not in TAKE_COMPLEX and any(slot.is_complex for slot in slots):
+        return "it does not take complex numbers"
+    return next((slot.unsupported for slot in slots if slot.unsupported), None)

@@ -1,0 +1,127 @@
+"""Graphs of several operators: control flow, shapes that come from data, composites and spectra."""
+
+import numpy as np
+import pytest
+from tflite_format.oracle import Case, assert_same, data, given, litert
+from tflite_format.writer import ModelWriter, options
+
+from clinfer.errors import InputError, ModelError
+from clinfer.formats import load_model
+
+X = np.random.default_rng(0).standard_normal((2, 6)).astype(np.float32)
+
+
+def branching():
+    model = ModelWriter()
+    then, otherwise, graph = model.subgraph(), model.subgraph(), model.main
+    then.output(then.apply("TILE", [then.input("x", X.shape), then.constant([2, 1])]))
+    otherwise.output(otherwise.input("x", X.shape))
+    x = graph.input("x", X.shape)
+    total = graph.apply("SUM", [x, graph.constant([0, 1])], options("Reducer"))
+    positive = graph.apply("GREATER", [total, graph.constant(0.0)], kind=np.bool_)
+    chosen = graph.apply("IF", [positive, x], options("If", thenSubgraphIndex=1, elseSubgraphIndex=2))
+    graph.output(graph.apply("MUL", [chosen, total]), total, x)
+    return model.bytes()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_if(run, sign):
+    assert_same(run(branching(), {"x": sign * X}), litert(branching(), {"x": sign * X}))
+
+
+def looping(increment=1):
+    """Adds a row in each round."""
+    model = ModelWriter()
+    condition, body, graph = model.subgraph(), model.subgraph(), model.main
+    count, _ = condition.input("count", (), np.int32), condition.input("rows", (-1, 6))
+    condition.output(condition.apply("LESS", [count, condition.constant(3)], kind=np.bool_))
+    count, rows = body.input("count", (), np.int32), body.input("rows", (-1, 6))
+    if increment:
+        total = body.apply("SUM", [rows, body.constant([0])], options("Reducer", keepDims=True))
+        rows = body.apply("CONCATENATION", [rows, total], options("Concatenation"))
+    body.output(body.apply("ADD", [count, body.constant(increment)], kind=np.int32), rows)
+    operands = [graph.input("count", (), np.int32), graph.input("rows", X.shape)]
+    results = [graph.tensor(np.int32), graph.tensor(name="loop")]
+    graph.operator("WHILE", operands, results, options("While", condSubgraphIndex=1, bodySubgraphIndex=2))
+    graph.output(*results)
+    return model.bytes()
+
+
+@pytest.mark.parametrize("start", [0, 5])
+def test_while_with_a_state_that_grows(run, start):
+    feeds = {"count": np.array(start, np.int32), "rows": X}
+    assert_same(run(looping(), feeds), litert(looping(), feeds))
+
+
+def test_a_loop_that_cannot_end_is_an_error(run):
+    with pytest.raises(ModelError, match=r"WHILE.*never end"):
+        run(looping(increment=0), {"count": np.array(0, np.int32), "rows": X})
+
+
+def test_the_host_drives_only_what_it_must():
+    assert [(node.layer.operator, node.drives) for node in load_model(branching()).host_nodes] == [("IF", True)]
+
+
+def test_shape_arithmetic_folds():
+    model = ModelWriter()
+    graph = model.main
+    x = graph.input("x", (-1, 6))
+    batch = graph.apply("GATHER", [graph.apply("SHAPE", [x], kind=np.int32), graph.constant(0)], kind=np.int32)
+    shape = graph.apply("PACK", [batch, graph.constant(2), graph.constant(-1)], options("Pack"), np.int32)
+    graph.output(graph.apply("RESHAPE", [x, shape], name="y"))
+    stage = load_model(model.bytes()).start.trace({"x": X})
+    assert (stage.rest, stage.read, stage.graph.outputs["y"].shape) == (None, frozenset(), (2, 2, 3))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_shape_that_is_computed_from_data(run, seed):
+    model = ModelWriter()
+    graph, halves = model.main, np.arange(6, dtype=np.float16)
+    x, weights = graph.input("x", X.shape), graph.apply("DEQUANTIZE", [graph.constant(halves)])
+    early = graph.apply("MUL", [x, weights])
+    positive = graph.apply("GREATER", [x, graph.constant(0.0)], kind=np.bool_)
+    counted = graph.apply("CAST", [positive], kind=np.int32)
+    counts = graph.apply("SUM", [counted, graph.constant([1])], options("Reducer"), np.int32)
+    picked = graph.apply("GATHER_ND", [early, graph.apply("WHERE", [positive], kind=np.int64)])
+    repeats = graph.apply("ADD", [counts, graph.constant(1)], kind=np.int32)
+    graph.output(early, picked, graph.apply("TILE", [graph.apply("ADD", [early, weights]), repeats]))
+    feeds = {"x": np.random.default_rng(seed).standard_normal(X.shape).astype(np.float32)}
+    assert_same(run(model.bytes(), feeds), litert(model.bytes(), feeds))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Case("GATHER", [data(4, 3), given([0, index])], options("Gather")) for index in (4, -1)),
+        Case("GATHER_ND", [data(4, 3), given([[0, 3]])]),
+        Case("SLICE", [data(4, 3), given([3, 0]), [2, 3]]),
+    ],
+    ids=str,
+)
+def test_an_index_out_of_range_is_an_error(run, case):
+    with pytest.raises(InputError, match="out of range"):
+        run(*case.build())
+
+
+def test_a_composite_is_its_decomposition_wherever_it_is_used(run):
+    model = ModelWriter()
+    body, graph = model.subgraph(), model.main
+    x = body.input("x", X.shape)
+    body.output(body.apply("MUL", [body.apply("LOGISTIC", [x]), body.apply("ADD", [x, body.constant(1.0)])]))
+    settings = options("StableHLOComposite", name="example.gate", decompositionSubgraphIndex=1)
+    once = graph.apply("STABLEHLO_COMPOSITE", [graph.input("x", X.shape)], settings)
+    graph.output(once, graph.apply("STABLEHLO_COMPOSITE", [once], settings))
+    first = (X + 1) / (1 + np.exp(-X))
+    assert_same(run(model.bytes(), {"x": X}), [first, (first + 1) / (1 + np.exp(-first))])
+    assert load_model(model.bytes()).start.trace({"x": X}).rest is None
+
+
+@pytest.mark.parametrize(("shape", "lengths"), [((3, 1, 25), [1, 32]), ((2, 3, 20), [4, 16])])
+def test_spectra(run, shape, lengths):
+    model = ModelWriter()
+    graph = model.main
+    spectrum = graph.apply("RFFT2D", [graph.input("x", shape), graph.constant(lengths)], kind=np.complex64)
+    flat = graph.apply("RESHAPE", [spectrum, graph.constant([shape[0], -1])], kind=np.complex64)
+    graph.output(*(graph.apply(name, [flat]) for name in ("COMPLEX_ABS", "REAL", "IMAG")))
+    feeds = {"x": np.random.default_rng(0).standard_normal(shape).astype(np.float32)}
+    assert_same(run(model.bytes(), feeds), litert(model.bytes(), feeds))
