@@ -146,6 +146,9 @@ class Builder:
         """(before, after) for every axis; negative amounts crop. Modes are NumPy's."""
         pairs = _pairs(pads)
         require(len(pairs) == x.rank, "pads {} do not fit shape {}", pairs, x.shape)
+        if any(min(pair) < -extent for pair, extent in zip(pairs, x.shape, strict=True)):  # crops the padding too
+            x = self.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], value, mode)
+            pairs = tuple((min(before, 0), min(after, 0)) for before, after in pairs)
         x = self.slice(x, [slice(max(-before, 0), after if after < 0 else None) for before, after in pairs])
         pairs = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
         if not any(map(any, pairs)):

@@ -1,4 +1,4 @@
-"""Loop and Scan. The host counts the iterations, and the body runs like any other graph."""
+"""Loop, Scan and SequenceMap. The host counts the iterations, and the body runs like any other graph."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -83,4 +83,10 @@ def _scan_batches(node: Node, body: Body, lengths: Array | None, *inputs: Array)
     return [np.stack(column) for column in zip(*rows, strict=True)]
 
 
-LOOPS: dict[str, Callable[..., list[Any]]] = {"Loop": _loop, "Scan": _scan}
+def _sequence_map(node: Node, body: Body, *inputs: list[Array] | Array) -> list[Any]:
+    columns = [each if isinstance(each, list) else [each] * len(inputs[0]) for each in inputs]
+    rows = [body(arguments) for arguments in zip(*columns, strict=True)]
+    return [[row[at] for row in rows] for at in range(len(node.outputs))]
+
+
+LOOPS: dict[str, Callable[..., list[Any]]] = {"Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}

@@ -12,7 +12,7 @@ import numpy as np
 
 from clinfer.errors import ModelError
 from clinfer.formats.onnx.nodes import Block, Node
-from clinfer.formats.onnx.tensors import NAME, OBJECT, TensorReader, declared, stored
+from clinfer.formats.onnx.tensors import NAME, TensorReader, declared, stored
 from clinfer.formats.onnx.wire import Message
 from clinfer.graph import Constant, Layer
 from clinfer.graph.operators.base import require
@@ -20,7 +20,7 @@ from clinfer.graph.operators.base import require
 MAX_NODES = 200_000
 MAX_NESTING = 32
 _FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS, _SPARSE = 1, 2, 3, 4, 5, 6, 7, 8, 11
-_LITERAL_TYPES = {"value_float": "f4", "value_int": "i8", "value_string": OBJECT}
+_LITERAL_TYPES = {"value_float": "f4", "value_int": "i8", "value_string": "O"}
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,7 @@ class _Tracer:
             branch: Block = node["then_branch" if builder.value(operands[0]).item() else "else_branch"]
             return branch
         converter = self.library.converter(node)
+        results: Any
         try:
             if converter is None:
                 body = self.library.body(node, tuple(map(self._type, node.inputs)))

@@ -25,6 +25,14 @@ def softplus(b: Builder, x: Tensor) -> Tensor:
     return b.add(compose.relu(b, x), b.apply("log1p", b.apply("exp", b.apply("neg", b.apply("abs", x)))))
 
 
+def _leaky_relu(b: Builder, x: Tensor, alpha: float = 0.01) -> Tensor:
+    return compose.leaky_relu(b, x, alpha)
+
+
+def _thresholded_relu(b: Builder, x: Tensor, alpha: float = 1.0) -> Tensor:
+    return b.where(b.apply("less", alpha, x), x, 0)
+
+
 def _hard_sigmoid(b: Builder, x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return compose.hard_sigmoid(b, x, alpha, beta)
 
@@ -49,8 +57,8 @@ def _swish(b: Builder, x: Tensor, alpha: float = 1.0) -> Tensor:
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Relu": compose.relu,
-    "LeakyRelu": lambda b, x, alpha=0.01: compose.leaky_relu(b, x, alpha),
-    "ThresholdedRelu": lambda b, x, alpha=1.0: b.where(b.apply("less", alpha, x), x, 0),
+    "LeakyRelu": _leaky_relu,
+    "ThresholdedRelu": _thresholded_relu,
     "Elu": compose.elu,
     "Selu": _selu,
     "Celu": _celu,
@@ -63,6 +71,14 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Swish": _swish,
 }
 """Their parameters have the names and the defaults of the operators' attributes."""
+
+
+def _unary(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+    return b.apply(_UNARY[node.op_type], x)
+
+
+def _binary(b: StageBuilder, node: Node, x: Tensor, y: Tensor) -> Tensor:
+    return b.apply(_BINARY[node.op_type], x, y)
 
 
 def _activation(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
@@ -134,20 +150,19 @@ def _dropout(
     return x, b.full(x.shape, 1, bool if node.version >= 10 else x.dtype)
 
 
-def _folded(op: str) -> Converter:
-    return lambda b, node, *operands: functools.reduce(functools.partial(b.apply, op), operands)
+def _variadic(b: StageBuilder, node: Node, *operands: Tensor) -> Tensor:
+    op = {"Max": "max", "Min": "min"}.get(node.op_type, "add")
+    result = functools.reduce(functools.partial(b.apply, op), operands)
+    return b.div(result, len(operands)) if node.op_type == "Mean" else result
 
 
 CONVERTERS: dict[str, Converter] = {
-    **dict.fromkeys(_UNARY, lambda b, node, x: b.apply(_UNARY[node.op_type], x)),
-    **dict.fromkeys(_BINARY, lambda b, node, x, y: b.apply(_BINARY[node.op_type], x, y)),
+    **dict.fromkeys(_UNARY, _unary),
+    **dict.fromkeys(_BINARY, _binary),
     **dict.fromkeys(ACTIVATIONS, _activation),
+    **dict.fromkeys(["Max", "Min", "Sum", "Mean"], _variadic),
     "Greater": lambda b, node, x, y: b.apply("less", y, x),
     "GreaterOrEqual": lambda b, node, x, y: b.apply("less_equal", y, x),
-    "Max": _folded("max"),
-    "Min": _folded("min"),
-    "Sum": _folded("add"),
-    "Mean": lambda b, node, *operands: b.div(functools.reduce(b.add, operands), len(operands)),
     "Mod": lambda b, node, x, y: b.apply("fmod" if node.get("fmod") else "mod", x, y),
     "Reciprocal": lambda b, node, x: b.div(1, x),
     "PRelu": lambda b, node, x, slope: compose.leaky_relu(b, x, slope),

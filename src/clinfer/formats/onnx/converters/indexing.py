@@ -19,7 +19,9 @@ def _scattered(
     if combiner != "mean":
         return place(x, updates, combiner)
     counts = place(b.full(x.shape, 1, np.int32), b.full(updates.shape, 1, np.int32), "sum")
-    return b.cast(b.div(place(b.wide(x), b.wide(updates), "sum"), b.cast(counts, b.wide(x).dtype)), x.dtype)
+    wide = b.wide(x).dtype if x.dtype.kind == "f" else np.promote_types(x.dtype, f"{x.dtype.kind}4")
+    total = place(b.cast(x, wide), b.cast(updates, wide), "sum")
+    return b.cast(b.apply("div" if wide.kind == "f" else "floor_div", total, b.cast(counts, wide)), x.dtype)
 
 
 def _scatter_elements(b: StageBuilder, node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:

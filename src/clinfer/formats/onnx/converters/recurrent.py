@@ -15,12 +15,21 @@ from clinfer.graph.operators.base import require
 MAX_STEPS = 2**16
 Activation = Callable[[Tensor], Tensor]
 
+
+def _affine(b: StageBuilder, x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return b.add(b.mul(x, alpha), beta)
+
+
+def _scaled_tanh(b: StageBuilder, x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return b.mul(b.apply("tanh", b.mul(x, beta)), alpha)
+
+
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name.lower(): function for name, function in ACTIVATIONS.items()},
     "sigmoid": lambda b, x: b.apply("sigmoid", x),
     "tanh": lambda b, x: b.apply("tanh", x),
-    "affine": lambda b, x, alpha=1.0, beta=0.0: b.add(b.mul(x, alpha), beta),
-    "scaledtanh": lambda b, x, alpha=1.0, beta=1.0: b.mul(b.apply("tanh", b.mul(x, beta)), alpha),
+    "affine": _affine,
+    "scaledtanh": _scaled_tanh,
 }
 _TAKE_BETA = ("affine", "scaledtanh", "hardsigmoid")
 _TAKE_ALPHA = (*_TAKE_BETA, "leakyrelu", "thresholdedrelu", "elu")

@@ -64,6 +64,15 @@ def _running(b: StageBuilder, node: Node, x: Tensor, axis: Tensor) -> Tensor:
     return compose.running(b, x, combiner, b.value(axis).item(), node.get("exclusive", 0), node.get("reverse", 0))
 
 
+def _log_softmax(b: StageBuilder, x: Tensor, axis: int) -> Tensor:
+    """The peak's own 1 stays out of the sum, or a probability close to 1 would lose all its digits."""
+    shifted = b.sub(b.wide(x), b.reduce(b.wide(x), "max", [axis]))
+    is_peak = b.apply("equal", shifted, 0)
+    others = b.reduce(b.where(is_peak, 0, b.apply("exp", shifted)), "sum", [axis])
+    ties = b.sub(b.reduce(b.cast(is_peak, shifted.dtype), "sum", [axis]), 1)
+    return b.cast(b.sub(shifted, b.apply("log1p", b.add(others, ties))), x.dtype)
+
+
 def _hardmax(b: StageBuilder, x: Tensor, axis: int) -> Tensor:
     return b.cast(b.apply("equal", compose.arg_extreme(b, x, "max", axis), compose.positions(b, x, axis)), x.dtype)
 
@@ -86,6 +95,6 @@ CONVERTERS: dict[str, Converter] = {
     "CumSum": _running,
     "CumProd": _running,
     "Softmax": _along_axis(StageBuilder.softmax),
-    "LogSoftmax": _along_axis(compose.log_softmax),
+    "LogSoftmax": _along_axis(_log_softmax),
     "Hardmax": _along_axis(_hardmax),
 }

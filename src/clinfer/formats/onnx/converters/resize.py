@@ -46,9 +46,9 @@ def _sources(transform: str, axis: _Axis) -> Array:
         return steps * (axis.old - 1) / max(axis.new - 1, 1)
     if transform == "asymmetric" or (transform == "pytorch_half_pixel" and axis.new == 1):
         return steps / axis.scale
-    centres = (steps + 0.5) / axis.scale
     if transform == "half_pixel_symmetric":
-        centres += axis.old / 2 * (1 - axis.new / (axis.scale * axis.old))
+        return (steps - (axis.new - 1) / 2) / axis.scale + (axis.old - 1) / 2
+    centres = (steps + 0.5) / axis.scale
     return centres if transform == "tf_half_pixel_for_nn" else centres - 0.5
 
 

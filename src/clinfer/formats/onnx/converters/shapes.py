@@ -25,9 +25,6 @@ def _reshape(b: StageBuilder, node: Node, x: Tensor, shape: Tensor | None = None
     extents = list(node["shape"]) if shape is None else _extents(b, shape)
     if 0 in extents and not node.get("allowzero"):
         extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
-        if 0 in extents and -1 in extents:
-            rest = math.prod(filter(None, x.shape)) // -math.prod(filter(None, extents))
-            extents[extents.index(-1)] = rest
     return b.reshape(x, extents)
 
 

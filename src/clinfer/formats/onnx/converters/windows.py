@@ -64,6 +64,20 @@ def convolve(b: StageBuilder, node: Node, x: Tensor, weights: Tensor, bias: Tens
     return b.move_axis(y if bias is None else b.add(y, bias), -1, 1)
 
 
+def _causal_conv(
+    b: StageBuilder, node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None, past: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    dilation = node.get("dilation", 1)
+    history = (weights.shape[2] - 1) * dilation
+    whole = b.pad(x, [(0, 0), (0, 0), (history, 0)]) if past is None else b.concat([past, x], 2)
+    kernel = b.transpose(b.wide(weights), (2, 1, 0))
+    y = b.conv(b.move_axis(b.wide(whole), 1, -1), kernel, [1], [dilation], [(0, 0)], x.shape[1])
+    y = y if bias is None else b.add(y, b.wide(bias))
+    if node.choice("activation", "none", ("none", "silu", "swish")) != "none":
+        y = b.mul(y, b.apply("sigmoid", y))
+    return b.move_axis(b.cast(y, x.dtype), -1, 1), b.slice_axis(whole, 2, x.shape[2], None)
+
+
 def _conv_transpose(b: StageBuilder, node: Node, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     extents, groups, auto = x.shape[2:], node.get("group", 1), node.get("auto_pad", "NOTSET")
     window = window_of(node, extents, weights.shape[2:])
@@ -173,6 +187,7 @@ def _local_response_norm(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
 CONVERTERS: dict[str, Converter] = {
     "Conv": convolve,
     "ConvTranspose": _conv_transpose,
+    "CausalConvWithState": _causal_conv,
     "MaxPool": _max_pool,
     "AveragePool": average,
     "LpPool": _lp_pool,
