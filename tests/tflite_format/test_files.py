@@ -90,6 +90,22 @@ def test_weights_of_four_bits(run):
     assert_same(run(model, {"x": X}), litert(model, {"x": X}))
 
 
+def test_weights_quantized_in_blocks(run):
+    rng = np.random.default_rng(3)
+    steps, scales = rng.integers(-8, 8, (6, 8)), rng.uniform(0.1, 1, (6, 2)).astype(np.float16)
+    packed = (steps[:, ::2] & 15 | (steps[:, 1::2] & 15) << 4).astype(np.uint8)
+
+    def make_weights(graph):
+        blocks = schema.BlockwiseQuantizationT(scales=graph.constant(scales), zeroPoints=-1, blockSize=4)
+        parameters = schema.QuantizationParametersT(
+            detailsType=schema.QuantizationDetails.BlockwiseQuantization, details=blocks
+        )
+        return graph.constant(packed, Type(stored_as="INT4"), steps.shape, quantization=parameters)
+
+    expected = X @ (steps.astype(np.float32) * scales.repeat(4, 1)).T
+    assert_same(run(with_weights(make_weights).bytes(), {"x": X}), [expected])
+
+
 def test_bfloat16_weights(run):
     matrix = np.arange(-24, 24, dtype=np.float32).reshape(6, 8) / 4
     halves = (matrix.view(np.uint32) >> 16).astype(np.uint16)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from ai_edge_litert.schema_py_generated import ActivationFunctionType as Activation
 from ai_edge_litert.schema_py_generated import Padding, TensorType
-from tflite_format.oracle import Case, data, given, state, weights
-from tflite_format.writer import Type, options
+from tflite_format.oracle import Case, assert_same, data, given, litert, state, weights
+from tflite_format.writer import ModelWriter, Type, options
 
 SAME, VALID = Padding.SAME, Padding.VALID
 RELU6 = {"fusedActivationFunction": Activation.RELU6}
@@ -81,7 +81,13 @@ def either_sign(dtype):
         Case("LEAKY_RELU", [every], options("LeakyRelu", alpha=0.2), y),
         Case("LOGISTIC", [every], out=probability),
         Case("TANH", [every], out=steps(dtype, 1 / 128)),
-        Case("SOFTMAX", [data(50, 7, kind=x)], options("Softmax", beta=0.8), probability, tolerance=1),
+        Case("SOFTMAX", [data(3000, 7, kind=x)], options("Softmax", beta=0.8), probability),
+        Case("SOFTMAX", [data(30, 300, kind=steps(dtype, 0.003))], options("Softmax", beta=1.0), probability),
+        Case("SOFTMAX", [data(30, 9, kind=steps(dtype, 0.7))], options("Softmax", beta=1.0), probability),
+        # Not at the zero point, where LiteRT's quotient is the lowest value.
+        Case(
+            "DIV", [data(50, 3, kind=x, low=20, high=127), given([3, 70, 120], other)], options("Div"), y, tolerance=1
+        ),
         Case("LOG_SOFTMAX", [data(50, 7, kind=x)], out=steps(dtype, 1 / 16, 127), tolerance=1),
         Case("L2_NORMALIZATION", [data(50, 7, kind=x)], options("L2Norm"), steps(dtype, 1 / 128), tolerance=1),
         Case("AVERAGE_POOL_2D", [picture], window("Pool2D", SAME, 2, 1, filterHeight=3, filterWidth=2)),
@@ -112,7 +118,8 @@ def signed_only():
         Case("SQUARED_DIFFERENCE", [data(90, 9, kind=x), data(9, kind=other)], out=y),
         *(Case(name, [every], out=other) for name in ("ABS", "ELU", "EXP")),
         Case("GELU", [every], options("Gelu"), other),
-        Case("RSQRT", [above_zero], out=other, tolerance=1),
+        *(Case(name, [above_zero], out=other, tolerance=1) for name in ("SQRT", "RSQRT")),
+        Case("REDUCE_PROD", [data(20, 3, kind=x), [1]], options("Reducer"), Type(np.int8, 0.5), tolerance=1),
         Case("QUANTIZE", [data(3, 5, 4)], out=per_channel(5, 1), shape=(3, 5, 4)),
         Case("DEQUANTIZE", [data(3, 5, 4, kind=per_channel(5, 1))], out=np.float32),
         # Scales that are powers of two make many exact halves.
@@ -207,3 +214,21 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_matches_litert(case, run):
     case.check(run)
+
+
+def test_integer_lstm_is_within_two_steps(run):
+    model, rng = ModelWriter(), np.random.default_rng(0)
+    graph, x, weight, hidden = model.main, Type(np.int8, 0.02, 5), Type(np.int8, 0.005), Type(np.int8, 1 / 128)
+
+    def gates(operand):
+        return [graph.constant(operand.array(rng), operand.kind) for _ in range(4)]
+
+    operands = [graph.input("x", (2, 3, 5), x), *gates(filters(4, 5, kind=weight)), *gates(filters(4, 4, kind=weight))]
+    operands += [None, None, None, *gates(biases(4, x, weight)), None, None]
+    operands += [graph.tensor(kind, (2, 4), isVariable=True) for kind in (hidden, Type(np.int16, 2**-11))]
+    intermediates = [graph.tensor(kind, (0,)) for kind in (*[Type(np.int16, 2**-12)] * 4, hidden)]
+    settings = options("UnidirectionalSequenceLSTM", fusedActivationFunction=Activation.TANH, cellClip=10.0)
+    graph.output(graph.tensor(hidden))
+    graph.operator("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, graph.table.outputs, settings, intermediates)
+    feeds = {"x": data(2, 3, 5, kind=x).array(rng)}
+    assert_same(run(model.bytes(), feeds), litert(model.bytes(), feeds), tolerance=2)

@@ -22,8 +22,7 @@ def inputs_of_all_kinds(info, rng):
     [
         *((name, 1e-4) for name in ("resnet8_float", "vww_float")),
         ("kws_hybrid", 1e-2),  # A last bit can move a value into the next step, when it is quantized on the fly.
-        *((name, 1) for name in ("resnet8_int8", "vww_int8", "kws_int8")),
-        ("anomaly_int8", 0),
+        *((name, 0) for name in ("resnet8_int8", "vww_int8", "kws_int8", "anomaly_int8")),
     ],
 )
 def test_matches_litert(run, name, tolerance):

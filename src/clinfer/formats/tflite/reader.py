@@ -12,7 +12,7 @@ import tflite
 from clinfer.errors import ModelError, OptionError
 from clinfer.formats.tflite.options import read_options
 from clinfer.formats.tflite.structure import MAX_NESTING, MAX_OPERATORS, Entry, Operator, Slot, Subgraph
-from clinfer.formats.tflite.tensors import as_signed, read_slot, text, vector
+from clinfer.formats.tflite.tensors import as_signed, read_slot, text, vector, without_blocks
 from clinfer.graph import Constant, Layer
 from clinfer.graph.operators.base import require
 
@@ -21,6 +21,8 @@ _COMPOSITE = "STABLEHLO_COMPOSITE"
 _SUBGRAPH_OPTIONS = {
     "IF": ("ThenSubgraphIndex", "ElseSubgraphIndex"),
     "WHILE": ("CondSubgraphIndex", "BodySubgraphIndex"),
+    "STABLEHLO_SCATTER": ("UpdateComputationSubgraphIndex",),
+    "STABLEHLO_REDUCE_WINDOW": ("BodySubgraphIndex",),
     _COMPOSITE: ("DecompositionSubgraphIndex",),
 }
 _HYBRID_KINDS = ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP", "LSTM", "RNN")
@@ -112,10 +114,16 @@ class _Reader:
             table = owner.Tensors(index)
             name = text(table.Name()) or f"tensor{index}"
             try:
-                self._slots[subgraph, index] = read_slot(table, name, self._buffer(table.Buffer()))
+                slot = read_slot(table, name, self._buffer(table.Buffer()))
+                self._slots[subgraph, index] = without_blocks(slot, table, lambda other: self._table_slot(owner, other))
             except ModelError as error:
                 raise ModelError(f"tensor {name!r}: {error}") from error
         return self._slots[subgraph, index]
+
+    def _table_slot(self, owner: Any, index: int) -> Slot:
+        """A tensor that only another's quantization refers to."""
+        require(0 <= index < owner.TensorsLength(), "there is no tensor {}", index)
+        return read_slot(owner.Tensors(index), "", self._buffer(owner.Tensors(index).Buffer()))
 
     def _buffer(self, index: int) -> memoryview:
         if index == 0:

@@ -1,15 +1,17 @@
 """The file's tensors: their types, quantization and stored numbers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tflite
+from flatbuffers.number_types import Int32Flags
 
+from clinfer.errors import ModelError
 from clinfer.formats.tflite.structure import Slot, checked_shape
-from clinfer.graph import Array, Constant, DType, Quantization, Shape
+from clinfer.graph import Array, Builder, Constant, DType, Quantization, Shape, Tensor
 from clinfer.graph.constant import SMALL
 from clinfer.graph.operators.base import require
 
@@ -19,6 +21,7 @@ _PLAIN_TYPES = {"bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits i
 _PLAIN_TYPES |= {"float16", "float32", "float64"}
 _PACKED_TYPES = {"int4": ("int8", 4), "uint4": ("uint8", 4), "int2": ("int8", 2), "bfloat16": ("float32", 16)}
 """Types that NumPy lacks, which only constants may have: what each is widened to, and its size in bits."""
+_BLOCKWISE = 2
 
 
 def vector(table: Any, field: str) -> tuple[Any, ...]:
@@ -51,7 +54,7 @@ def read_slot(table: Any, name: str, stored: memoryview) -> Slot:
 
     parameters = table.Quantization()
     if parameters is not None and parameters.DetailsType():
-        slot.unsupported = "quantization in blocks, or of a custom kind, is not supported"
+        slot.unsupported = "this kind of quantization is not supported"
     elif parameters is not None and slot.dtype.kind in "iu":
         slot.quantization = _quantization(parameters, shape)
 
@@ -62,6 +65,30 @@ def read_slot(table: Any, name: str, stored: memoryview) -> Slot:
         rest = np.array(slot.quantization.zero_points[0] if slot.quantization else 0).astype(slot.dtype)
         slot.constant = Constant(shape, slot.dtype, lambda: np.broadcast_to(rest, shape))
     return slot
+
+
+def without_blocks(slot: Slot, table: Any, slot_at: Callable[[int], Slot]) -> Slot:
+    """Weights with a scale for each block of their last axis become floats."""
+    parameters = table.Quantization()
+    if parameters is None or parameters.DetailsType() != _BLOCKWISE or slot.constant is None:
+        return slot
+    details = parameters.Details()  # newer than the schema's package, so read by its fields' offsets
+    scales_at, zero_points_at, size = (details.GetSlot(offset, 0, Int32Flags) for offset in (4, 6, 8))
+    if details.Offset(10):  # blocks over several axes
+        return slot
+    require(size > 0 and slot.shape[-1] % size == 0, "blocks of {} do not fit shape {}", size, slot.shape)
+    b, count = Builder(), math.prod(slot.shape) // size
+
+    def per_block(index: int) -> Tensor:
+        constant = slot_at(index).constant
+        if constant is None:
+            raise ModelError("its blocks' scales and zero points must be constant")
+        return b.cast(b.reshape(b.constant(constant), (count, 1)), np.float32)
+
+    steps = b.cast(b.reshape(b.constant(slot.constant), (count, size)), np.float32)
+    steps = b.sub(steps, per_block(zero_points_at)) if zero_points_at >= 0 else steps
+    real = b.reshape(b.mul(steps, per_block(scales_at)), slot.shape)
+    return replace(slot, dtype=real.dtype, constant=real.constant, unsupported=None)
 
 
 def as_signed(slot: Slot) -> Slot:

@@ -9,15 +9,25 @@ from clinfer.formats.tflite.converters import (
     recurrent,
     reduction,
     resize,
+    softmax,
     spectral,
+    stablehlo,
 )
 from clinfer.formats.tflite.node import Converter
 
 __all__ = ["CONVERTERS", "TAKE_COMPLEX"]
 
 CONVERTERS: dict[str, Converter] = {
-    name: converter
-    for family in (elementwise, indexing, linear, movement, pooling, recurrent, reduction, resize, spectral)
-    for name, converter in family.CONVERTERS.items()
+    **elementwise.CONVERTERS,
+    **indexing.CONVERTERS,
+    **linear.CONVERTERS,
+    **movement.CONVERTERS,
+    **pooling.CONVERTERS,
+    **recurrent.CONVERTERS,
+    **reduction.CONVERTERS,
+    **resize.CONVERTERS,
+    **softmax.CONVERTERS,
+    **stablehlo.CONVERTERS,
+    **spectral.CONVERTERS,  # last, as it extends some of the movements
 }
 TAKE_COMPLEX = frozenset(spectral.CONVERTERS)

@@ -58,6 +58,13 @@ def _relu(low: float, high: float) -> Converter:
     return convert
 
 
+def _abs(node: Node) -> Tensor:
+    if not node.is_quantized():
+        return node.b.apply("abs", node[0])
+    factor = _ratio(node.affine(0)[0], over=node.affine(None)[0])
+    return finish_steps(node, rescale(node.b, node.b.apply("abs", _steps(node, 0)), factor))
+
+
 def _hard_swish(node: Node) -> Tensor:
     b = node.b
     if not _has_8_bits(node):
@@ -209,10 +216,11 @@ def _bucketize(node: Node) -> Tensor:
     return b.reduce(b.cast(passed, np.int32), "sum", [-1], keep=False)
 
 
-_SAME_NAMES = ("abs", "neg", "sign", "floor", "ceil", "round", "exp", "log", "sin", "cos", "sqrt", "rsqrt", "tanh")
+_SAME_NAMES = ("neg", "sign", "floor", "ceil", "round", "exp", "log", "sin", "cos", "sqrt", "rsqrt", "tanh")
 
 CONVERTERS: dict[str, Converter] = {
     **{op.upper(): _function(op) for op in _SAME_NAMES},
+    "ABS": _abs,
     "LOGISTIC": _function("sigmoid"),
     "SQUARE": _unary(lambda node, x: _square(node.b, x)),
     "ELU": _unary(lambda node, x: compose.elu(node.b, x)),

@@ -136,7 +136,7 @@ def _mirror_pad(node: Node) -> Tensor:
     return node.b.pad(node[0], node.pairs(1), mode=mode)
 
 
-def _spread(b: Builder, x: Tensor, steps: Sequence[int], filler: Tensor) -> Tensor:
+def spread(b: Builder, x: Tensor, steps: Sequence[int], filler: Tensor) -> Tensor:
     """Puts step − 1 fillers between neighbours."""
     require(len(steps) == x.rank and min(steps, default=1) > 0, "steps {} do not fit shape {}", steps, x.shape)
     for axis, (extent, step) in enumerate(zip(x.shape, steps, strict=True)):
@@ -144,11 +144,6 @@ def _spread(b: Builder, x: Tensor, steps: Sequence[int], filler: Tensor) -> Tens
         apart = b.reshape(b.pad(_expanded(b, x, axis + 1), pads, filler), replaced(x.shape, axis, extent * step))
         x = b.slice_axis(apart, axis, 0, (extent - 1) * step + 1)
     return x
-
-
-def _stablehlo_pad(node: Node) -> Tensor:
-    spread = _spread(node.b, node[0], [gap + 1 for gap in node.option("InteriorPadding")], node[1])
-    return node.b.pad(spread, zip(node.option("EdgePaddingLow"), node.option("EdgePaddingHigh"), strict=True), node[1])
 
 
 def _space_to_depth(node: Node) -> Tensor:
@@ -218,8 +213,7 @@ CONVERTERS: dict[str, Converter] = {
     "PAD": _pad,
     "PADV2": _pad,
     "MIRROR_PAD": _mirror_pad,
-    "STABLEHLO_PAD": _stablehlo_pad,
-    "DILATE": lambda node: _spread(node.b, node[0], node.ints(1), node[2]),
+    "DILATE": lambda node: spread(node.b, node[0], node.ints(1), node[2]),
     "SPACE_TO_DEPTH": _space_to_depth,
     "DEPTH_TO_SPACE": _depth_to_space,
     "SPACE_TO_BATCH_ND": _space_to_batch,
@@ -230,6 +224,4 @@ CONVERTERS: dict[str, Converter] = {
     "FILL": lambda node: node.b.broadcast(node.b.reshape(node[1], ()), node.shape(0)),
     "ZEROS_LIKE": lambda node: node.b.full(node[0].shape, _zero(node), node[0].dtype),
     "RANGE": _range,
-    # The reader has put the decomposition before it, and made the results its inputs.
-    "STABLEHLO_COMPOSITE": lambda node: [node[index] for index in range(node.count)],
 }

@@ -1,4 +1,4 @@
-"""Reductions, norms and softmax."""
+"""Reductions and norms."""
 
 import math
 
@@ -64,11 +64,6 @@ def _cumsum(node: Node) -> Tensor:
     return node.stored(compose.running(node.b, node.real(0), "sum", node.integer(1), *options))
 
 
-def _softmax(node: Node) -> Tensor:
-    b, x, beta = node.b, node.real(0), node.option("Beta")
-    return node.stored(b.softmax(x if beta == 1 else b.mul(x, beta), -1))
-
-
 def _l2_normalization(node: Node) -> Tensor:
     b, x = node.b, node.real(0)
     length = b.apply("sqrt", b.reduce(b.mul(x, x), "sum", [-1]))
@@ -97,8 +92,6 @@ CONVERTERS: dict[str, Converter] = {
     "ARG_MAX": _arg_extreme("max"),
     "ARG_MIN": _arg_extreme("min"),
     "CUMSUM": _cumsum,
-    "SOFTMAX": _softmax,
-    "LOG_SOFTMAX": lambda node: node.stored(compose.log_softmax(node.b, node.real(0), -1)),
     "L2_NORMALIZATION": _l2_normalization,
     "LOCAL_RESPONSE_NORMALIZATION": _local_response_normalization,
 }

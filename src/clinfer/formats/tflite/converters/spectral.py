@@ -24,7 +24,7 @@ def _complex(b: Builder, *parts: Tensor) -> Tensor:
 
 def _waves(samples: int, frequencies: int, length: int) -> Array:
     turns = np.outer(np.arange(samples), np.arange(frequencies)) % length / length
-    return np.exp(-2j * np.pi * turns).astype(np.complex64).view(np.float32)
+    return np.asarray(np.exp(-2j * np.pi * turns), np.complex64).view(np.float32)
 
 
 def _transformed(b: Builder, x: Tensor, length: int, frequencies: int) -> Tensor:
