@@ -8,7 +8,7 @@ import numpy as np
 from clinfer.errors import Error, ModelError
 from clinfer.formats.onnx.nodes import Node
 from clinfer.formats.onnx.tensors import element_type, is_plain
-from clinfer.graph import Array, Builder, DType, Tensor
+from clinfer.graph import Array, Builder, Constant, DType, Tensor
 from clinfer.graph.builder import normal_axis
 from clinfer.graph.operators.base import replaced, require
 
@@ -74,8 +74,9 @@ class StageBuilder(Builder):
 
     def arange(self, count: int, axis: int = 0, rank: int = 1) -> Tensor:
         """0, 1, 2 … as int32, along one axis."""
-        require(0 <= count <= 2**27, "an extent of {} is beyond the limit", count)
-        return self.along(self.constant(np.arange(count, dtype=np.int32)), axis, rank)
+        require(0 <= count < 2**31, "an extent of {} is beyond 32-bit indexing", count)
+        steps = Constant((count,), np.dtype(np.int32), lambda: np.arange(count, dtype=np.int32), (), ("steps", count))
+        return self.along(self.constant(steps), axis, rank)
 
 
 def device_type(code: int) -> DType:

@@ -92,6 +92,7 @@ def _roi_align(b: StageBuilder, node: Node, x: Tensor, boxes: Tensor, image: Ten
     edges = b.sub(b.mul(b.wide(boxes), scale), shift)
     taps, counts = [], []
     for axis, bins in enumerate([node.get("output_height", 1), node.get("output_width", 1)]):
+        require(bins > 0, "its output must have a positive size")
         start, end = (b.along(_component(b, edges, at - axis), 0, 5) for at in (1, 3))
         size = b.div(b.sub(end, start) if shift else b.apply("max", b.sub(end, start), 1), bins)
         count, most = b.constant(ratio, size.dtype), ratio
