@@ -59,14 +59,11 @@ class ProgramCache:
             os.utime(path)
         return binary
 
-    def store(self, binaries: dict[str, bytes]) -> None:
-        """Keep binaries under their keys, then shrink to the limit."""
-        if not binaries:
-            return
+    def store(self, key: str, binary: bytes) -> None:
+        """Keep a binary, then shrink to the limit."""
         with suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for key, binary in binaries.items():
-                self._write(key, binary)
+            self._write(key, binary)
         self._shrink()
 
     def usage(self) -> CacheUsage:

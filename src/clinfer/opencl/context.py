@@ -1,6 +1,7 @@
 """A device in use: its queues, memory and programs, and their lifetime."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,8 +16,9 @@ from clinfer.opencl.driver import Handle, calls, retain, translate
 from clinfer.opencl.memory import CHANNEL_ORDERS, CHANNEL_TYPES, Buffer, Image, PinnedMemory
 from clinfer.opencl.profiling import ProfilingQueue
 from clinfer.opencl.program import Program
-from clinfer.opencl.queue import Queue, host_bytes
+from clinfer.opencl.queue import Queue, host_bytes, map_bytes
 from clinfer.opencl.resource import Resource
+from clinfer.opencl.sharing import create_context, egl_properties
 from clinfer.progress import Progress, silent
 
 CacheOption = ProgramCache | Literal["default"] | None
@@ -55,6 +57,18 @@ class Context:
             borrowed = cls.__new__(cls)
             borrowed._start(describe(handle, index), cache, lambda: (own_context, own_queue))
         return borrowed
+
+    @classmethod
+    def share_with_gl(
+        cls, egl_context: int, egl_display: int, device: str | int | Device = "auto", *, cache: CacheOption = "default"
+    ) -> Self:
+        """A context that shares objects with OpenGL, given the addresses of an EGL context and its display."""
+        chosen = select_device(device)
+        with calls:
+            properties = egl_properties(chosen, egl_context, egl_display)
+        shared = cls.__new__(cls)
+        shared._start(chosen, cache, lambda: (create_context(chosen, properties), None))
+        return shared
 
     def _start(self, device: Device, cache: CacheOption, connect: Callable[[], tuple[Handle, Handle]]) -> None:
         if not (cache is None or cache == "default" or isinstance(cache, ProgramCache)):
@@ -165,9 +179,8 @@ class Context:
     def pinned(self, nbytes: int) -> PinnedMemory:
         """Page-locked host memory, to pass to `Queue.write` and `Queue.read`."""
         handle = self._allocate(nbytes, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
         with calls:
-            mapping, _ = cl.enqueue_map_buffer(self.queue.handle, handle, access, 0, (max(nbytes, 1),), np.uint8)
+            mapping = map_bytes(self.queue.handle, handle, "update", 0, max(nbytes, 1))
         return PinnedMemory(mapping, nbytes, self._root)
 
     def image(self, width: int, height: int, channels: int = 4, dtype: DTypeLike = np.float32) -> Image:
@@ -221,15 +234,17 @@ class Context:
         """How many programs were compiled from source, not found in memory or on disk."""
         return self._compiler.builds
 
-    def program(self, source: str, options: str = "", *, keep: bool = True) -> Program:
-        """Build OpenCL C. `keep=False` writes nothing to the disk cache."""
-        return self.programs([source], options, keep=keep)[0]
+    def program(self, source: str, options: str = "") -> Program:
+        """Build OpenCL C, or find it built in memory or on disk."""
+        return self.programs([source], options)[0]
 
-    def programs(
-        self, sources: Sequence[str], options: str = "", progress: Progress = silent, *, keep: bool = True
-    ) -> list[Program]:
-        """Build several sources, each distinct one once."""
-        return self._compiler.programs(self._live(), sources, options, progress, keep)
+    def programs(self, sources: Sequence[str], options: str = "", progress: Progress = silent) -> list[Program]:
+        """Build several sources, each distinct one once. On PoCL, many are compiled side by side."""
+        return self._compiler.programs(self._live(), sources, options, progress)
+
+    def experimenting(self) -> AbstractContextManager[None]:
+        """What this thread builds inside the block reaches the disk cache only if it is asked for again outside."""
+        return self._compiler.experimenting()
 
 
 def _with_threads(device: Device, threads: int | None) -> Device:

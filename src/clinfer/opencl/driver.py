@@ -1,6 +1,10 @@
 """The border with the driver: its failures become ours, and a forked child stays out."""
 
+import atexit
 import os
+import shutil
+import tempfile
+from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
@@ -19,7 +23,8 @@ class OpenCLError(DeviceError):
         super().__init__(call, code, detail)
         self.call = call
         self.code = code
-        self.name = "CL_" + cl.status_code.to_string(code, "UNKNOWN_ERROR_%d")
+        codes: Handle = cl.status_code
+        self.name = "CL_" + codes.to_string(code, "UNKNOWN_ERROR_%d")
         self.detail = detail
 
     def __str__(self) -> str:
@@ -64,7 +69,9 @@ class _Calls:
                 "OpenCL cannot be used in a process forked after it was started: "
                 "use multiprocessing's 'spawn' method, or fork before the first use"
             )
-        self._started = True
+        if not self._started:
+            self._started = True
+            _find_pocl_a_folder()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, cl.Error):
@@ -72,6 +79,21 @@ class _Calls:
 
 
 calls = _Calls()
+
+
+def _find_pocl_a_folder() -> None:
+    """PoCL offers no device when it cannot write to its own cache, as under a read-only home. Lend it a folder."""
+    if os.name != "posix" or "POCL_CACHE_DIR" in os.environ:
+        return
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    nearest = os.path.abspath(os.path.join(home, "pocl", "kcache"))
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    if os.path.isdir(nearest) and os.access(nearest, os.W_OK):
+        return
+    with suppress(OSError):
+        folder = os.environ["POCL_CACHE_DIR"] = tempfile.mkdtemp(prefix="clinfer-pocl-")
+        atexit.register(lambda: None if calls.forked else shutil.rmtree(folder, ignore_errors=True))
 
 
 def retain(kind: Handle, borrowed: object) -> Handle:

@@ -7,6 +7,7 @@ import pyopencl as cl
 
 from clinfer.errors import InputError
 from clinfer.opencl.driver import Handle, calls, translate
+from clinfer.opencl.invokers import create_kernel
 from clinfer.opencl.memory import Buffer, Image
 from clinfer.opencl.resource import Resource
 
@@ -25,7 +26,7 @@ class Program(Resource):
         """A new kernel with arguments of its own. Do not bind one kernel from two threads."""
         with calls:
             try:
-                return Kernel(cl.Kernel(self.handle, name), name, self)
+                return Kernel(create_kernel(self.handle, name), name, self)
             except cl.Error as error:
                 raise translate(error, f"kernel {name!r}") from None
 
@@ -41,7 +42,7 @@ class Kernel(Resource):
         self._memory: list[Resource] = []
         # What a queue launches: the handle, but only while every argument is set and alive. OpenCL itself does not
         # keep arguments alive, and would launch on freed memory.
-        self._ready = None if self._argument_count else handle
+        self._ready: Handle = None if self._argument_count else handle
 
     @property
     def max_group_size(self) -> int:

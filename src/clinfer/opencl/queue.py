@@ -156,7 +156,7 @@ class Queue(Resource):
             return
         queue = self.handle
         with calls:
-            array: Any = cl.enqueue_map_buffer(queue, buffer.handle, _MAP_FLAGS[access], offset, (nbytes,), np.uint8)[0]
+            array = map_bytes(queue, buffer.handle, access, offset, nbytes)
         if access == "read":
             array.flags.writeable = False
         try:
@@ -208,6 +208,12 @@ class Queue(Resource):
         if blocking:
             event.wait()
         return event
+
+
+def map_bytes(queue: Handle, buffer: Handle, access: str, offset: int, nbytes: int) -> Handle:
+    """An array of bytes that stays mapped until its base is released or dropped."""
+    enqueue: Handle = cl.enqueue_map_buffer
+    return enqueue(queue, buffer, _MAP_FLAGS[access], offset, (nbytes,), np.uint8)[0]
 
 
 def host_bytes(array: NDArray[Any]) -> NDArray[Any]:

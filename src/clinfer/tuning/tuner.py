@@ -1,0 +1,190 @@
+"""Looking up stored choices, and spending a time budget on the missing ones."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+from clinfer.errors import OptionError, TuningFileError
+from clinfer.opencl import Context
+from clinfer.progress import Progress, silent
+from clinfer.tuning import table
+from clinfer.tuning.file import TuningFile
+from clinfer.tuning.levels import EFFORTS, LEVELS, Level, Sampling, covers
+from clinfer.tuning.measure import Bench
+from clinfer.tuning.search import DeviceLostError, Search, TuningResult
+from clinfer.tuning.task import Choice, Task
+
+Mode = Literal["use", "update"]
+
+_SURVEY = Sampling(2, 9, 0.02)
+_SURVEY_SHARE = 0.5
+"""The most of a budget that goes to timing the defaults."""
+_EVEN_SHARE = 0.3
+"""The part of a budget that is shared evenly, so that cheap tasks get a few candidates too."""
+
+
+@dataclass
+class _Job:
+    id: str
+    task: Task
+    uses: int
+    cost: float = 0.0
+
+
+class Tuner:
+    """The stored choices for one device. In "update" mode it also measures new ones.
+
+    `file=None` is one file in the user's cache folder. `budget` is the seconds that each call of `tune` may take;
+    None means 90 on a CPU and 45 on a GPU at level "rapid", and no limit at the others.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        file: str | os.PathLike[str] | None = None,
+        *,
+        mode: Mode = "use",
+        level: Level = "rapid",
+        budget: float | None = None,
+        progress: Progress = silent,
+    ) -> None:
+        if mode not in ("use", "update"):
+            raise OptionError(f"the tuner's mode is 'use' or 'update', not {mode!r}")
+        if level not in LEVELS:
+            raise OptionError(f"the tuning level is one of {', '.join(LEVELS)}, not {level!r}")
+        if budget is not None and not (isinstance(budget, int | float) and budget > 0):
+            raise OptionError(f"the tuning budget is a positive number of seconds, not {budget!r}")
+        effort = EFFORTS[level]
+        self.mode = mode
+        self.level = level
+        self.budget = budget or (effort.cpu_budget if context.device.kind == "cpu" else effort.gpu_budget)
+        self.path = (platformdirs.user_cache_path("clinfer") / "tuning.csv" if file is None else Path(file)).absolute()
+        self.hits = 0
+        self.misses = 0
+        self.postponed: list[str] = []
+        """Labels of the tasks that the last `tune` had no time for. The next one takes them up."""
+        self._context = context
+        self._progress = progress
+        self._used: set[str] = set()
+        self._file = TuningFile(self.path)
+        if mode == "use" and not os.path.exists(self.path):
+            if file is not None:
+                raise TuningFileError(f"the tuning file {self.path} does not exist, and only 'update' mode makes one")
+            self._table = table.Table()
+        else:
+            self._table = self._file.read()
+
+    def lookup(self, key: str) -> Choice | None:
+        """The stored choice for a task's key on this device."""
+        name = table.task_id(key, self._context.device.identity)
+        entry = self._table.entries.get(name)
+        if entry is None:
+            self.misses += 1
+            return None
+        self.hits += 1
+        self._used.add(name)
+        return entry.choice
+
+    @property
+    def unused_ids(self) -> list[str]:
+        """The rows that nothing has asked for yet: those of other programs, devices and computations."""
+        return [name for name, _ in self._table.rows if name not in self._used and not table.is_fatal(name)]
+
+    @property
+    def unused_rows(self) -> int:
+        return len(self.unused_ids)
+
+    def tune(self, tasks: Iterable[Task]) -> list[TuningResult]:
+        """Measure the tasks that have no result at this level, costliest first, saving each as it is done."""
+        if self.mode != "update":
+            raise OptionError("a tuner in 'use' mode measures nothing: make it with mode='update'")
+        start = time.perf_counter()
+        self._table = self._file.read()
+        jobs = self._missing(tasks)
+        self.postponed = []
+        if not jobs:
+            return []
+        results: list[TuningResult] = []
+        steps = 2 * len(jobs)
+        with self._file.note() as leave, self._context.experimenting():
+            self._table = self._file.read()  # Now with what dead processes left.
+            ranked = self._survey(jobs, start + self.budget * _SURVEY_SHARE, steps)
+            for position, job in enumerate(ranked):
+                self._progress("tuning", len(jobs) + position, steps)
+                now = time.perf_counter()
+                left = start + self.budget - now
+                if left <= 0 and results:
+                    break
+                if not self._is_tuned(job.id):  # Another process may have got there first.
+                    results.append(self._search(job, now + left * _share(ranked[position:]), leave))
+        searched = {result.key for result in results}
+        self.postponed = [job.task.label for job in jobs if not (job.task.key in searched or self._is_tuned(job.id))]
+        self._progress("tuning", steps, steps)
+        return results
+
+    def _is_tuned(self, name: str) -> bool:
+        entry = self._table.entries.get(name)
+        if entry is None or not covers(entry.level, self.level):
+            return False
+        self._used.add(name)
+        return True
+
+    def _missing(self, tasks: Iterable[Task]) -> list[_Job]:
+        jobs: dict[str, _Job] = {}
+        for task in tasks:
+            name = table.task_id(task.key, self._context.device.identity)
+            if not self._is_tuned(name):
+                jobs.setdefault(name, _Job(name, task, 0)).uses += task.uses
+        # Should the survey run out of time, let it have seen those with no result at all.
+        return sorted(jobs.values(), key=lambda job: (job.id in self._table.entries, -job.uses))
+
+    def _survey(self, jobs: list[_Job], deadline: float, steps: int) -> list[_Job]:
+        """Time the defaults, and give the jobs by falling cost."""
+        bench = Bench(self._context)
+        timed: list[_Job] = []
+        for job in jobs:
+            self._progress("tuning", len(timed), steps)
+            if timed and time.perf_counter() > deadline:
+                break
+            try:
+                trial = job.task.prepare(job.task.default)
+                bench.sample(trial)
+                job.cost = bench.compare([trial], _SURVEY)[0] * max(job.uses, 1)
+            finally:
+                job.task.release()
+            timed.append(job)
+        return sorted(timed, key=lambda job: -job.cost)
+
+    def _search(self, job: _Job, deadline: float, leave: Callable[[str], None]) -> TuningResult:
+        task = job.task
+        fatal = {name for name, _ in self._table.rows if table.is_fatal(name)}
+        earlier = self._table.entries.get(job.id)
+
+        def announce(choice: Choice | None) -> None:
+            leave(table.fatal_row(job.id, choice, task.label) if choice else "")
+
+        try:
+            result = Search(task, Bench(self._context), self.level, announce).run(
+                deadline, earlier.choice if earlier else None, lambda choice: table.fatal_id(job.id, choice) in fatal
+            )
+            if earlier and covers(earlier.level, result.level):
+                result = replace(result, level=earlier.level)
+            entry = table.Entry(result.choice, result.level)
+            self._table = self._file.add(table.result_row(job.id, entry, result.best_ms, result.default_ms, task.label))
+        except DeviceLostError as error:
+            self._table = self._file.add(table.fatal_row(job.id, error.choice, task.label))
+            raise
+        finally:
+            task.release()
+        self._used.add(job.id)
+        return replace(result, uses=job.uses)
+
+
+def _share(jobs: list[_Job]) -> float:
+    """The first job's part of the time that is left for all of them."""
+    return _EVEN_SHARE / len(jobs) + (1 - _EVEN_SHARE) * jobs[0].cost / sum(job.cost for job in jobs)
