@@ -82,12 +82,13 @@ def _pool(x: Array, *, combiner: str, window: Shape, strides: Shape, dilations: 
     return total
 
 
-def _infer_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *, scale: float) -> Signature:
+def _infer_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, **attrs: Any) -> Signature:
     return (*broadcast_shape(query.shape[:-2], key.shape[:-2]), query.shape[-2], value.shape[-1]), query.dtype
 
 
-def _attention(query: Array, key: Array, value: Array, bias: Array, *, scale: float) -> Any:
-    return softmax(widened(query) @ widened(key) * scale + bias, axis=-1) @ widened(value)
+def _attention(query: Array, key: Array, value: Array, bias: Array, *, scale: float, guarded: bool) -> Any:
+    weights = softmax(widened(query) @ widened(key) * scale + bias, axis=-1)
+    return (np.nan_to_num(weights) if guarded else weights) @ widened(value)
 
 
 OPERATORS: dict[str, Operator] = {
@@ -97,5 +98,6 @@ OPERATORS: dict[str, Operator] = {
     # Padding takes no part in the maximum or the sum.
     "pool": Operator(Kind.CONTRACTION, _infer_pool, _pool),
     # softmax(query · key × scale + bias) · value, with key as [..., depth, keys]. Only a pass makes it.
+    # If `guarded`, a row whose softmax is NaN gives zeros.
     "attention": Operator(Kind.CONTRACTION, _infer_attention, _attention),
 }

@@ -1,0 +1,1 @@
+"""Who takes which node, and which nodes share a kernel. Internal."""

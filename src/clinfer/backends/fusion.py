@@ -1,0 +1,219 @@
+"""Gathers nodes into groups, each of which becomes one kernel or one step on the host.
+
+A node ends up in one of three ways. It anchors a group. It joins its producer's group, and is computed just before
+the store. Or it stays loose: an expression that is computed again in the loads of whoever reads it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from clinfer.graph import Graph, Layer, Tensor
+from clinfer.graph.operators import OPERATORS, Kind
+
+MOST_MEMBERS = 96
+MOST_BUFFERS = 48
+CHEAP = 4
+"""A loose expression up to this cost may be computed several times over."""
+COSTLIEST = 48
+
+_VIEWS = ("reshape", "transpose", "slice", "broadcast")
+_SIMPLE = ("add", "sub", "mul", "neg", "max", "min", "where", "cast", "not", "and", "or", "equal", "less", "less_equal")
+
+
+@dataclass(eq=False)
+class Group:
+    """`refusal` is why the group runs on the host, if it does. `inputs` include constants."""
+
+    anchor: Tensor
+    refusal: str | None = None
+    members: dict[Tensor, object] = field(default_factory=dict)
+    """Each with a token for the order of its elements: equal tokens and shapes mean equal positions."""
+    loose: dict[Tensor, None] = field(default_factory=dict)
+    inputs: dict[Tensor, None] = field(default_factory=dict)
+    outputs: list[Tensor] = field(default_factory=list)
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """The anchor's first."""
+        return tuple(dict.fromkeys(layer for node in (*self.members, *self.loose) for layer in node.layers))
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The tensor whose memory this one shares."""
+    while tensor.op == "reshape":
+        tensor = tensor.inputs[0]
+    return tensor
+
+
+def fuse(graph: Graph, refusal: Callable[[Tensor], str | None], across_layers: bool) -> list[Group]:
+    """The groups, in the order in which they run."""
+    return _Fusion(graph, across_layers).run(refusal)
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, across_layers: bool) -> None:
+        self.graph, self.across_layers = graph, across_layers
+        self.consumers = graph.consumers()
+        self.results = {stored(tensor) for tensor in graph.outputs.values()}
+        self.owner: dict[Tensor, Group] = {}
+        self.turn: dict[Group, int] = {}
+        self.clock = 0
+        self.awaited: set[Group] = set()
+        self.cost: dict[Tensor, int] = {}
+        """Of the loose nodes."""
+
+    def run(self, refusal: Callable[[Tensor], str | None]) -> list[Group]:
+        for node in self.graph.nodes:
+            if not node.inputs:
+                continue
+            kind = OPERATORS[node.op].kind
+            if node.op == "reshape":
+                self._join(node)
+                self.cost[node] = 0
+            elif reason := refusal(node):
+                for source in node.inputs:
+                    self._store(source)
+                self._start(node, reason)
+            elif not self._join(node):
+                self._prepare_operands(node, kind)
+                if kind in (Kind.ELEMENTWISE, Kind.MOVEMENT) and self._may_stay_loose(node):
+                    self.cost[node] = self._cost_of(node)
+                else:
+                    self._start(node)
+        groups = sorted(self.turn, key=self.turn.__getitem__)
+        wanted = self.results.union(*(group.inputs for group in groups))
+        for group in groups:
+            group.outputs = [member for member in group.members if member in wanted]
+        return [group for group in groups if group.outputs]
+
+    def _total_cost(self, tensor: Tensor) -> int:
+        return self.cost.get(stored(tensor), 0)
+
+    def _cost_of(self, node: Tensor) -> int:
+        operands = sum(map(self._total_cost, node.inputs))
+        if node.op == "resample":
+            return node.inputs[1].shape[1] * (operands + 2)
+        own = len(node.inputs) if node.op == "concat" else 1 if node.op in _VIEWS + _SIMPLE else CHEAP + 1
+        return own + operands
+
+    def _may_stay_loose(self, node: Tensor) -> bool:
+        readers = self.consumers[node]
+        while len(readers) == 1 and readers[0].op == "reshape":
+            readers = self.consumers[readers[0]]
+        if node in self.results:
+            return False
+        if not self.across_layers and node.op != "transpose" and any(each.layers != node.layers for each in readers):
+            return False
+        return self._cost_of(node) <= (COSTLIEST if len(readers) == 1 else CHEAP) or self._is_view(node)
+
+    def _is_view(self, tensor: Tensor) -> bool:
+        for _ in range(COSTLIEST):
+            if tensor.op not in _VIEWS:
+                return tensor not in self.cost
+            tensor = tensor.inputs[0]
+            if tensor not in self.cost:
+                return True
+        return False
+
+    def _prepare_operands(self, node: Tensor, kind: Kind) -> None:
+        """Stores the loose operands that the node would compute too many times."""
+        for source in node.inputs:
+            if not self._total_cost(source) or self._is_view(source):
+                continue
+            if kind is Kind.CONTRACTION:
+                window = node.attrs.get("window") or (node.inputs[1].shape[:-2] if node.op == "conv" else ())
+                limit = 0 if math.prod(window) > 1 else 2 * CHEAP if node.op == "attention" else CHEAP
+            elif kind is Kind.LINE or node.op == "resample" or (source.size < node.size and node.op != "concat"):
+                limit = 2 * CHEAP
+            else:
+                limit = COSTLIEST if node.op == "reduce" else 2 * COSTLIEST // len(node.inputs)
+            if self._total_cost(source) > limit:
+                self._store(source)
+
+    def _store(self, tensor: Tensor) -> None:
+        if stored(tensor) in self.cost:
+            del self.cost[stored(tensor)]
+            self._start(stored(tensor))
+
+    def _start(self, anchor: Tensor, refusal: str | None = None) -> None:
+        group = Group(anchor, refusal)
+        self._move_last(group)
+        self._add(group, anchor, (), *self._reads(anchor.inputs))
+
+    def _move_last(self, group: Group) -> None:
+        self.clock += 1
+        self.turn[group] = self.clock
+
+    def _add(self, group: Group, node: Tensor, order: object, loose: list[Tensor], inputs: list[Tensor]) -> None:
+        group.members[node] = order
+        group.loose.update(dict.fromkeys(loose))
+        group.inputs.update(dict.fromkeys(inputs))
+        self.owner[node] = group
+        self.awaited.update(self.owner[each] for each in inputs if each in self.owner)
+
+    def _reads(self, operands: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The loose nodes behind the operands, and the tensors in memory behind those."""
+        seen: dict[Tensor, None] = {}
+        stack = list(operands)[::-1]
+        while stack:
+            tensor = stack.pop()
+            if tensor not in seen:
+                seen[tensor] = None
+                stack += tensor.inputs[::-1] if tensor in self.cost else ()
+        return [each for each in seen if each in self.cost], [each for each in seen if each not in self.cost]
+
+    def _join(self, node: Tensor) -> bool:
+        groups = {self.owner[source] for source in node.inputs if source in self.owner}
+        for group in sorted(groups, key=self.turn.__getitem__, reverse=True):
+            order = self._order_in(group, node)
+            if order is None or not self._has_room(group, node):
+                continue
+            loose, inputs = self._reads(source for source in node.inputs if source not in group.members)
+            needed = {self.owner[each] for each in inputs if each in self.owner}
+            if (
+                group in needed
+                or len(group.inputs) + len(inputs) > MOST_BUFFERS
+                or any(map(group.members.__contains__, loose))
+            ):
+                continue
+            if any(self.turn[each] > self.turn[group] for each in needed):
+                if group in self.awaited:
+                    continue
+                self._move_last(group)
+            self._add(group, node, order, loose, inputs)
+            return True
+        return False
+
+    def _has_room(self, group: Group, node: Tensor) -> bool:
+        # A scatter builds its result in memory, so there is no moment at which an element is known to be final.
+        if group.refusal or group.anchor.op == "scatter" or len(group.members) >= MOST_MEMBERS:
+            return False
+        if self.across_layers or node.op in ("reshape", "transpose") or node.layers == group.anchor.layers:
+            return True
+        is_bias_or_activation = all(each in group.members or each.constant is not None for each in node.inputs)
+        return is_bias_or_activation and node.op != "reduce" and group.anchor.op in ("conv", "matmul")
+
+    def _order_in(self, group: Group, node: Tensor) -> object:
+        """The node's token in the group, or None if its elements are not at hand where the group's are."""
+        inside = [source for source in node.inputs if source in group.members]
+        orders = {group.members[source] for source in inside}
+        if len(orders) > 1:
+            return None
+        (order,), anchor = orders, group.anchor
+        if node.op == "reshape":
+            return order
+        if node.op == "transpose":
+            filled = [axis for axis in node.attrs["order"] if inside[0].shape[axis] != 1]
+            keeps_vectors = not filled or filled[-1] == max(filled)
+            worthwhile = node in self.results or (keeps_vectors and len(self.consumers[inside[0]]) == 1)
+            return (order, inside[0].shape, node.attrs["order"]) if worthwhile else None
+        whole = anchor.inputs[0].shape if anchor.op == "reduce" and order == () else None
+        if node.op == "reduce":
+            return order if inside[0].shape == whole and node.attrs["axes"] == anchor.attrs["axes"] else None
+        if OPERATORS[node.op].kind is not Kind.ELEMENTWISE:
+            return None
+        shapes = (node.shape, anchor.shape) if node.shape == whole else (node.shape,)
+        return order if all(source.shape in shapes for source in inside) else None

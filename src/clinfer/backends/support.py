@@ -1,0 +1,24 @@
+"""Which nodes the kernel generator takes, and why not."""
+
+import numpy as np
+
+from clinfer.graph import Tensor
+
+MOST_ELEMENTS = 2**31 - 2**20
+"""Kernels index with 32 bits, and their last tile may hang over the end."""
+
+_TYPES = frozenset(map(np.dtype, ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]))
+
+
+def refusal(node: Tensor, doubles: bool) -> str | None:
+    """None if the device can compute the node. `doubles` is whether it has double precision."""
+    for tensor in (node, *node.inputs):
+        if tensor.dtype not in _TYPES:
+            return f"OpenCL has no type {tensor.dtype}"
+        if tensor.dtype == np.float64 and not doubles:
+            return "the device has no double precision (cl_khr_fp64)"
+        if tensor.size > MOST_ELEMENTS:
+            return f"a tensor of {tensor.size:,} elements is too large for 32-bit indices"
+    if node.op == "bitcast" and {node.dtype.name, node.inputs[0].dtype.name} & {"float16", "bool"}:
+        return "the bits of half and bool values are not kept inside kernels"
+    return None

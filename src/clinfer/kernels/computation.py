@@ -1,0 +1,86 @@
+"""What one kernel computes, as plain data. It holds no name from the model, so none can reach the source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from clinfer.kernels.varying import Size, Varying, product
+
+_MAY_VARY = frozenset({"starts", "pads", "count", "value"})
+
+
+class Step(NamedTuple):
+    """An operator of the graph's vocabulary, or a leaf: "input", "weights" (a constant) or "literal".
+
+    Each element of a `member` is computed once, at the position where the template has got to. Any other step is an
+    expression, computed wherever it is read.
+    """
+
+    op: str
+    inputs: tuple[int, ...]
+    attrs: tuple[tuple[str, Any], ...]
+    shape: tuple[Size, ...]
+    dtype: str
+    member: bool = False
+
+    def attr(self, name: str) -> Any:
+        return dict(self.attrs)[name]
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+
+class Computation(NamedTuple):
+    """Steps, producers first. The anchor decides the template. Each output is a step and the type it is stored as."""
+
+    steps: tuple[Step, ...]
+    anchor: int
+    outputs: tuple[tuple[int, str], ...]
+
+    @property
+    def main(self) -> Step:
+        return self.steps[self.anchor]
+
+    @property
+    def operands(self) -> list[Step]:
+        return [self.steps[source] for source in self.main.inputs]
+
+    @property
+    def buffers(self) -> list[int]:
+        """The steps that are read from memory, in the order of the kernel's arguments."""
+        return [number for number, step in enumerate(self.steps) if step.op in ("input", "weights")]
+
+    def outline(self) -> object:
+        """All but the numbers that may vary: computations with one outline can share a program."""
+        steps = tuple(
+            (step.op, step.inputs, len(step.shape), step.dtype, step.member, *_fixed_attrs(step)) for step in self.steps
+        )
+        # Attention's tiles are sized by the features of a head, so those cannot be arguments.
+        features = (self.operands[0].shape[-1], self.main.shape[-1]) if self.main.op == "attention" else ()
+        return steps, self.anchor, self.outputs, features
+
+    def generalised(self, earlier: Sequence[Computation]) -> Computation:
+        """This computation, with every number that differs in an earlier one of its outline made a `Varying`."""
+        steps = []
+        for versions in zip(self.steps, *(each.steps for each in earlier), strict=True):
+            step = versions[0]
+            attrs = tuple(
+                (name, _merged([each.attr(name) for each in versions]) if name in _MAY_VARY else value)
+                for name, value in step.attrs
+            )
+            steps.append(step._replace(attrs=attrs, shape=_merged([each.shape for each in versions])))
+        return self._replace(steps=tuple(steps))
+
+
+def _fixed_attrs(step: Step) -> list[tuple[str, Any]]:
+    return [pair for pair in step.attrs if pair[0] not in _MAY_VARY]
+
+
+def _merged(versions: Sequence[Any]) -> Any:
+    if all(each == versions[0] for each in versions):
+        return versions[0]
+    return (
+        tuple(map(_merged, zip(*versions, strict=True))) if isinstance(versions[0], tuple) else Varying(tuple(versions))
+    )

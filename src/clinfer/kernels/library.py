@@ -1,0 +1,90 @@
+"""Types and functions that a kernel may name. Those that it does are put above it."""
+
+import re
+
+# $T is the type that the name ends with, $S its scalar, and $I and $L the int and long types with its lanes.
+_DEFINITIONS = {
+    "loose": "typedef $T loose_$T __attribute__((aligned(sizeof($S))));",
+    "exp": """
+        // 2^n * e^r with |r| <= ln(2) / 2. The power is applied in two halves, to overflow and vanish where exp does.
+        static inline $T exp_$T($T x) {
+            x = x < -104.0f ? ($T)(-104.0f) : x > 89.0f ? ($T)(89.0f) : x;
+            const $T shifted = x * 1.44269504f + 12582912.0f;
+            const $T n = shifted - 12582912.0f;
+            const $T r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+            const $T p = (((0.0013751389f * r + 0.008368927f) * r + 0.041669536f) * r + 0.16666518f) * r + 0.49999988f;
+            const $I power = as_$I(shifted) - 0x4b400000, first = power >> 1;
+            return ((p * r + 1.0f) * r + 1.0f) * as_$T((first + 127) << 23) * as_$T((power - first + 127) << 23);
+        }""",
+    "tanh": """
+        static inline $T tanh_$T($T x) {
+            const $T z = x * x;
+            const $T p = (((1.3354646e-8f * z + 2.060907e-5f) * z + 0.0034955873f) * z + 0.13381025f) * z + 1.0f;
+            const $T q = (((7.7765515e-7f * z + 0.00032856336f) * z + 0.025876978f) * z + 0.46714342f) * z + 1.0f;
+            return x > 7.9f ? ($T)(1.0f) : x < -7.9f ? ($T)(-1.0f) : x * p / q;
+        }""",
+    "erf": """
+        static inline $T erf_$T($T x) {
+            const $T z = x * x;
+            const $T high = (2.0664672e-6f * z + 0.00028506332f) * z + 0.0037383898f;
+            const $T p = ((high * z + 0.052668218f) * z + 0.18966784f) * z + 1.1283791f;
+            const $T low = (3.8270016e-5f * z + 0.001157387f) * z + 0.014914365f;
+            const $T q = ((low * z + 0.113819376f) * z + 0.5014215f) * z + 1.0f;
+            return x > 3.6f ? ($T)(1.0f) : x < -3.6f ? ($T)(-1.0f) : x * p / q;
+        }""",
+    "floor_mod": """
+        static inline $T floor_mod_$T($T a, $T b) {
+            const $T r = fmod(a, b);
+            return (r != ($T)(0)) & ((r < ($T)(0)) != (b < ($T)(0))) ? r + b : r;
+        }""",
+    "div": """
+        // A CPU traps on a zero divisor, and on the lowest number over -1.
+        static inline $T div_$T($T a, $T b) {
+            const $T zero = ($T)(0), one = ($T)(1);
+            const $T divisor = (b == zero) | ((b < zero) & (b + one == zero)) ? one : b;
+            return b == divisor ? a / divisor : a * b;
+        }""",
+    "floor_div": """
+        static inline $T floor_div_$T($T a, $T b) {
+            const $T zero = ($T)(0), q = div_$T(a, b);
+            return (b != zero) & (q * b != a) & ((a < zero) != (b < zero)) ? q - ($T)(1) : q;
+        }""",
+    "power": """
+        static inline $T power_$T($T a, $T b) {
+            const $T zero = ($T)(0), one = ($T)(1);
+            $T result = (b < zero) & (a != one) & (a + one != zero) ? zero : one;
+            for (int bit = 0; bit < 8 * (int)sizeof($S); bit++) {
+                result = ((b >> ($T)(bit)) & one) == one ? result * a : result;
+                a *= a;
+            }
+            return result;
+        }""",
+    "mul_high_rounded": """
+        static inline $T mul_high_rounded_$T($T a, $T b) {
+            const $T high = convert_$T((convert_$L(a) * convert_$L(b) + (1l << 30)) >> 31);
+            return high == INT_MIN ? ($T)(INT_MAX) : high;
+        }""",
+    "shift_right_rounded": """
+        static inline $T shift_right_rounded_$T($T x, $T count) {
+            const $T mask = ~(($T)(-1) << count);
+            return (x >> count) + ((x & mask) > (mask >> 1) - (x >> 31) ? ($T)(1) : ($T)(0));
+        }""",
+}
+_NAME = re.compile(rf"\b({'|'.join(_DEFINITIONS)})_(float|double|u?(?:char|short|int|long))(\d*)\b")
+
+
+def definitions(code: str) -> list[str]:
+    """What the code needs, each after what it needs itself."""
+    found: dict[tuple[str, ...], str] = {}
+
+    def visit(text: str, itself: tuple[str, ...]) -> None:
+        for use in _NAME.findall(text):
+            if use != itself and use not in found:
+                name, scalar, lanes = use
+                definition = _DEFINITIONS[name].replace("$T", scalar + lanes).replace("$S", scalar)
+                definition = definition.replace("$I", "int" + lanes).replace("$L", "long" + lanes)
+                visit(definition, use)
+                found[use] = definition
+
+    visit(code, ())
+    return list(found.values())

@@ -1,0 +1,137 @@
+"""Data movement as index arithmetic. A rule gives None when the lanes of a vector must be read one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from clinfer.kernels.computation import Step
+from clinfer.kernels.index import ZERO, Index, Position, reshaped
+from clinfer.kernels.values import COMPUTED_AS, Value, vector_type
+from clinfer.kernels.varying import Size, divides, present
+
+if TYPE_CHECKING:
+    from clinfer.kernels.scope import Scope
+
+
+def with_axis(position: Position, axis: int, coordinate: Index) -> Position:
+    return (*position[:axis], coordinate, *position[axis + 1 :])
+
+
+def _reshape(scope: Scope, step: Step, position: Position) -> Value:
+    (source,) = step.inputs
+    return scope.read(source, reshaped(position, step.shape, scope.steps[source].shape))
+
+
+def _transpose(scope: Scope, step: Step, position: Position) -> Value:
+    order = step.attr("order")
+    return scope.read(step.inputs[0], tuple(position[order.index(axis)] for axis in range(len(order))))
+
+
+def _broadcast(scope: Scope, step: Step, position: Position) -> Value:
+    return scope.read_broadcast(step.inputs[0], position)
+
+
+def _slice(scope: Scope, step: Step, position: Position) -> Value:
+    axes = zip(position, step.attr("steps"), step.attr("starts"), strict=True)
+    return scope.read(step.inputs[0], tuple(at * stride + start for at, stride, start in axes))
+
+
+def _pad(scope: Scope, step: Step, position: Position) -> Value | None:
+    source, filler = step.inputs
+    mode, conditions, inner = step.attr("mode"), [], []
+    for at, extent, (before, after) in zip(position, scope.steps[source].shape, step.attr("pads"), strict=True):
+        if before == after == 0:
+            inner.append(at)
+        elif mode == "constant" and (checked := scope.inside(at - before, extent)):
+            conditions += checked[0]
+            inner.append(checked[1])
+        elif at.has_lane:
+            return None
+        else:
+            inner.append(_folded(scope, mode, at - before, extent))
+    return scope.either(conditions, scope.read(source, tuple(inner)), scope.read(filler, ()))
+
+
+def _folded(scope: Scope, mode: str, at: Index, extent: Size) -> Index:
+    """Where a position outside the tensor takes its value from."""
+    if mode == "edge" or extent == 1:
+        return scope.coordinate(f"{at} < 0 ? 0 : {at} < {extent} ? {at} : {extent - 1}", extent)
+    last = {"wrap": extent, "symmetric": 2 * extent, "reflect": 2 * extent - 2}[mode]
+    period = f"max({last}, 1)"
+    phase = scope.coordinate(f"({at.operand()} % {period} + {period}) % {period}", 2 * extent)
+    return scope.coordinate(f"{phase} < {extent} ? {phase} : {last - (mode == 'symmetric')} - {phase}", extent)
+
+
+def _concat(scope: Scope, step: Step, position: Position) -> Value | None:
+    axis = step.attr("axis")
+    at, extents = position[axis], [scope.steps[part].shape[axis] for part in step.inputs]
+    if at.has_lane:
+        first = at.first_lane()
+        if first is None or not first.multiple_of(scope.lanes) or not all(divides(scope.lanes, n) for n in extents):
+            return None
+    lanes = scope.lanes if any(each.has_lane for each in position) else 1
+    result = Value(scope.writer.fresh_name("v"), COMPUTED_AS[step.dtype], lanes)
+    branches = []
+    start: Size = 0
+    for part, extent in zip(step.inputs, extents, strict=True):
+        branch = scope.inner()
+        value = branch.read(part, with_axis(position, axis, branch.checked(at - start, extent)[1]))
+        start = start + extent
+        branches.append(f"if ({at.with_lane(ZERO)} < {start}) {{\n{branch}\n{result} = {value.spread(lanes)};\n}}")
+    scope.lines.append(f"{vector_type(result.scalar, lanes)} {result} = 0;\n{' else '.join(branches)}")
+    return result
+
+
+def data_index(scope: Scope, indices: int, position: Position, extent: Size) -> Index:
+    """An index that comes from data. One out of range is reported, and reads the first element instead."""
+    given = scope.read(indices, position)
+    wide = scope.named(given.converted("long" if given.scalar in ("long", "ulong", "uint") else "int"))
+    wrapped = scope.named(Value(f"{wide} < 0 ? {wide} + {extent} : {wide}", wide.scalar))
+    valid = scope.named(Value(f"(u{wide.scalar}){wrapped} < (u{wide.scalar}){extent}", "int"), "in")
+    if scope.steps[indices].op not in ("weights", "literal"):
+        scope.lines.append(f"if (!{valid}) {scope.writer.report_fault()}")
+    return scope.coordinate(f"{valid} ? (int){wrapped} : 0", extent)
+
+
+def _gather(scope: Scope, step: Step, position: Position) -> Value | None:
+    (source, indices), axis = step.inputs, step.attr("axis")
+    end = axis + len(scope.steps[indices].shape)
+    if any(at.has_lane for at in position[axis:end]):
+        return None
+    chosen = data_index(scope, indices, position[axis:end], scope.steps[source].shape[axis])
+    return scope.read(source, (*position[:axis], chosen, *position[end:]))
+
+
+def _gather_elements(scope: Scope, step: Step, position: Position) -> Value | None:
+    (source, indices), axis = step.inputs, step.attr("axis")
+    if any(at.has_lane for at in position):
+        return None
+    chosen = data_index(scope, indices, position, scope.steps[source].shape[axis])
+    return scope.read(source, with_axis(position, axis, chosen))
+
+
+def _resample(scope: Scope, step: Step, position: Position) -> Value | None:
+    (source, indices, weights), axis = step.inputs, step.attr("axis")
+    if position[axis].has_lane:
+        return None
+    terms = []
+    for tap in range(present(scope.steps[indices].shape[1])):
+        entry = (position[axis], Index(tap))
+        chosen = scope.coordinate(scope.read(indices, entry).text, scope.steps[source].shape[axis])
+        sample = scope.read(source, with_axis(position, axis, chosen))
+        terms.append(scope.named(scope.apply("mul", sample, scope.read(weights, entry))))
+    return scope.total(terms)
+
+
+MOVEMENTS: dict[str, Callable[[Scope, Step, Position], Value | None]] = {
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "broadcast": _broadcast,
+    "slice": _slice,
+    "pad": _pad,
+    "concat": _concat,
+    "gather": _gather,
+    "gather_elements": _gather_elements,
+    "resample": _resample,
+}

@@ -1,0 +1,81 @@
+"""Matrix multiplication and convolution as one thing: result[batch, row, column] = Σ left[row, k] · right[k, column]."""
+
+from clinfer.kernels.computation import Computation
+from clinfer.kernels.index import Index, Position, flatten, unflatten
+from clinfer.kernels.packing import Panels
+from clinfer.kernels.scope import Scope
+from clinfer.kernels.templates.window import read_under_window
+from clinfer.kernels.values import BYTES, COMPUTED_AS, Value, literal
+from clinfer.kernels.varying import Size, present, product, typical
+from clinfer.kernels.writer import KernelWriter
+
+
+class Product:
+    """A convolution's rows are its pixels, its depth is taps × channels, and its batch is its groups.
+
+    `run` is how many consecutive k lie side by side in the left operand.
+    """
+
+    def __init__(self, computation: Computation) -> None:
+        self.step = step = computation.main
+        left, right = computation.operands
+        self.scalar = COMPUTED_AS[step.dtype]
+        self.element_bytes = BYTES[self.scalar]
+        self.zero = literal(0, self.scalar)
+        self.batch: Size
+        if step.op == "conv":
+            self._window, self.run = right.shape[:-2], right.shape[-2]
+            self._split = len(step.shape) - 1
+            self.batch, self.depth = step.attr("groups"), product(right.shape[:-1])
+            self.rows, self.columns = product(step.shape[:-1]), step.shape[-1] // self.batch
+        else:
+            # Trailing batch axes that share the right operand are just more rows.
+            self._split = max((axis + 1 for axis, n in enumerate(right.shape[:-2]) if n != 1), default=0)
+            self.batch, self.rows = product(step.shape[: self._split]), product(step.shape[self._split : -1])
+            self.columns, self.depth, self.run = step.shape[-1], left.shape[-1], left.shape[-1]
+        self._right = right
+        only_here = sum(each.inputs.count(step.inputs[1]) for each in computation.steps) == 1
+        fixed = all(isinstance(extent, int) for extent in right.shape)
+        self.packable = right.op == "weights" and only_here and fixed
+
+    def typical_sizes(self) -> tuple[int, int, int, int]:
+        return typical(self.batch), typical(self.rows), typical(self.columns), typical(self.depth)
+
+    def result(self, batch: Index, row: Index, column: Index) -> Position:
+        shape = self.step.shape
+        if self.step.op == "conv":
+            return (*unflatten(row, shape[:-1]), batch * self.columns + column)
+        return (*unflatten(batch, shape[: self._split]), *unflatten(row, shape[self._split : -1]), column)
+
+    def left(self, scope: Scope, batch: Index, row: Index, k: Index) -> Value:
+        """Lanes lie along k, and must not cross the end of a run."""
+        *place, _ = self.result(batch, row, k)
+        if self.step.op == "matmul":
+            return scope.read_broadcast(self.step.inputs[0], (*place, k))
+        *tap, channel = unflatten(k, (*self._window, self.run))
+        return read_under_window(scope, self.step, place[0], place[1:], tap, batch * self.run + channel, self.zero)
+
+    def right(self, scope: Scope, batch: Index, k: Index, column: Index) -> Value:
+        if self.step.op == "conv":
+            return scope.read(
+                self.step.inputs[1], (*unflatten(k, self._right.shape[:-1]), batch * self.columns + column)
+            )
+        return scope.read_broadcast(self.step.inputs[1], (*self.result(batch, Index(), column)[:-2], k, column))
+
+    def pack(self, kernel: KernelWriter, width: int, depth_multiple: int = 1) -> None:
+        """Asks for the weights in panels."""
+        grouped = self.step.op == "conv"
+        batch = self.batch if grouped else product(self._right.shape[:-2])
+        sizes = map(present, (batch, self.depth, self.columns))
+        kernel.packings[self.step.inputs[1]] = Panels(*sizes, grouped, width, depth_multiple)  # type: ignore[call-arg, arg-type]
+
+    def packed_offset(self, kernel: KernelWriter, batch: Index, panel: Index, k: Index, column: Index) -> Index:
+        if self.step.op == "matmul":
+            extents = self._right.shape[: self._split]
+            place = unflatten(batch, self.step.shape[: self._split])
+            batch = flatten([Index() if n == 1 else at for at, n in zip(place, extents, strict=True)], extents)
+        return flatten((batch, panel, k, column), kernel.packings[self.step.inputs[1]].shape)
+
+    def packed(self, scope: Scope, batch: Index, panel: Index, k: Index, column: Index) -> Value:
+        offset = self.packed_offset(scope.writer, batch, panel, k, column)
+        return scope.named(scope.load(scope.writer.input(self.step.inputs[1]), offset).converted(self.scalar))

@@ -1,0 +1,69 @@
+"""How a computation is carried out: plain data that the tuner can vary and store."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar, Self
+
+from clinfer.kernels.computation import Computation
+from clinfer.kernels.target import Target
+from clinfer.kernels.writer import KernelCode, KernelWriter
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule(abc.ABC):
+    """A subclass is a template, and its fields, all whole numbers, are the choices that the template leaves open."""
+
+    name: ClassVar[str]
+
+    @property
+    @abc.abstractmethod
+    def items(self) -> int:
+        """In a work-group."""
+
+    @classmethod
+    @abc.abstractmethod
+    def default(cls, computation: Computation, target: Target) -> Self: ...
+
+    @abc.abstractmethod
+    def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
+        """The values worth trying for each field, rising. The fields that matter most come first."""
+
+    @abc.abstractmethod
+    def fits(self, computation: Computation, target: Target) -> bool:
+        """Whether `write` gives a right kernel within the target's limits. Stored schedules are asked too."""
+
+    @abc.abstractmethod
+    def write(self, kernel: KernelWriter) -> KernelCode: ...
+
+    def alternatives(self, computation: Computation, target: Target) -> Iterator[Self]:
+        """What to measure if this is the best so far: one field changed, by the smallest steps first."""
+        moves = []
+        for field, values in self.options(computation, target).items():
+            now = getattr(self, field)
+            for side in ([each for each in values if each > now], [each for each in reversed(values) if each < now]):
+                moves += [(distance, field, value) for distance, value in enumerate(side)]
+        for _, field, value in sorted(moves, key=lambda move: move[0]):
+            yield dataclasses.replace(self, **{field: value})
+
+    def __str__(self) -> str:
+        return " ".join([self.name, *(f"{field}={value}" for field, value in vars(self).items())])
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """None if the text is not one of this template's."""
+        name, *pairs = text.split() or [""]
+        try:
+            fields = {field: int(value) for field, value in (pair.split("=") for pair in pairs)}
+            return cls(**fields) if name == cls.name and min(fields.values(), default=1) > 0 else None
+        except (TypeError, ValueError):
+            return None
+
+
+def powers_of_two(lowest: int, highest: int) -> list[int]:
+    return [1 << bit for bit in range(lowest.bit_length() - 1, highest.bit_length())]
+
+
+def power_of_two_within(number: int, lowest: int, highest: int) -> int:
+    """The number rounded up to a power of two, then held between the limits. The upper one wins."""
+    return min(max(1 << (max(number, 1) - 1).bit_length(), lowest), 1 << (highest.bit_length() - 1))

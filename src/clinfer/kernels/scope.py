@@ -1,0 +1,198 @@
+"""A block of statements in which any step can be read at any position. Fusion comes down to this."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from clinfer.kernels import arithmetic
+from clinfer.kernels.computation import Step
+from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, reshaped, variable
+from clinfer.kernels.movement import MOVEMENTS
+from clinfer.kernels.values import COMPUTED_AS, Memory, Value, literal, vector_type
+from clinfer.kernels.varying import Size, Varying, divides
+
+if TYPE_CHECKING:
+    from clinfer.kernels.writer import KernelWriter
+
+
+class Scope:
+    """`lanes` is the width of the vectors here. What was computed once, here or in an outer scope, is used again."""
+
+    def __init__(self, writer: KernelWriter, lanes: int = 1, outer: Scope | None = None) -> None:
+        self.writer = writer
+        self.steps = writer.computation.steps
+        self.lanes = lanes
+        self.lines: list[str] = []
+        self.homes: Mapping[int, Position] = outer.homes if outer else {}
+        self._known: ChainMap[object, Value] = outer._known.new_child() if outer else ChainMap()
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+    def inner(self, lanes: int | None = None) -> Scope:
+        return Scope(self.writer, lanes or self.lanes, self)
+
+    def named(self, value: Value, prefix: str = "v") -> Value:
+        """The value in a variable."""
+        if value.text.isidentifier():
+            return value
+        if value not in self._known:
+            name = self.writer.fresh_name(prefix)
+            self.lines.append(f"const {value.type} {name} = {value};")
+            self._known[value] = value._replace(text=name)
+        return self._known[value]
+
+    def coordinate(self, text: str, bound: Size) -> Index:
+        """An int that the caller knows to lie in [0, bound)."""
+        return ZERO if bound == 1 else variable(self.named(Value(text, "int"), "i").text, bound)
+
+    def clamped(self, index: Index, extent: Size) -> Index:
+        """For the part of a tile that hangs over the end, whose results are dropped. Vectors must divide the extent."""
+        if index.below(extent):
+            return index
+        unit = self.lanes if index.has_lane else 1
+        start, count = index // unit, extent // unit
+        return self.coordinate(f"{start} < {count} ? {start} : {count - 1}", count) * unit + index % unit
+
+    def inside(self, index: Index, extent: Size) -> tuple[list[str], Index] | None:
+        """The conditions for 0 ≤ index < extent, and an index that is safe either way, since some compilers run both
+        arms of a guarded load. None if the lanes of a vector may disagree."""
+        if index.within(extent):
+            return [], index
+        start, unit = index, 1
+        if index.has_lane:
+            first, unit = index.first_lane(), self.lanes
+            if first is None or not first.multiple_of(unit) or not divides(unit, extent):
+                return None
+            start = Index(first.offset // unit, {atom: weight // unit for atom, weight in first.terms.items()})
+        count = extent // unit
+        test = f"{start} < {count}" if start.at_least(0) else f"(uint)({start}) < {count}"
+        condition = self.named(Value(test, "int"), "in").text
+        return [condition], self.coordinate(f"{condition} ? {start} : 0", count) * unit + variable(LANE, unit)
+
+    def checked(self, index: Index, extent: Size) -> tuple[list[str], Index]:
+        """`inside`, where the lanes are known to agree."""
+        found = self.inside(index, extent)
+        assert found is not None
+        return found
+
+    def either(self, conditions: Iterable[str], value: Value, otherwise: Value) -> Value:
+        test = " & ".join(conditions)
+        return self.named(arithmetic.where(Value(test, "int"), value, otherwise)) if test else value
+
+    def load(self, memory: Memory, offset: Index) -> Value:
+        start = offset.first_lane() if offset.has_lane else offset
+        if start is None:
+            return self.by_lane(lambda scope, lane: scope.load(memory, offset.with_lane(lane).rejoined()))
+        lanes = self.lanes if offset.has_lane else 1
+        return self.named(memory.load(str(start), lanes, start.multiple_of(lanes)))
+
+    def store(self, memory: Memory, offset: Index, value: Value) -> None:
+        start = offset.first_lane() if offset.has_lane else offset
+        if start is not None:
+            lanes = self.lanes if offset.has_lane else 1
+            self.lines.append(memory.store(str(start), value.spread(lanes), start.multiple_of(lanes)))
+            return
+        whole, lane = self.named(value.spread(self.lanes)), self.writer.fresh_name("l")
+        element = Value(f"((const {value.scalar}*)&{whole})[{lane}]", value.scalar)
+        self._over_lanes(lane, memory.store(str(offset.with_lane(variable(lane, self.lanes))), element, True))
+
+    def by_lane(self, element: Callable[[Scope, Index], Value]) -> Value:
+        """A vector whose lanes are not neighbours in memory, or take different paths."""
+        scope, name, lane = self.inner(1), self.writer.fresh_name("v"), self.writer.fresh_name("l")
+        value = element(scope, variable(lane, self.lanes))
+        self.lines.append(f"{vector_type(value.scalar, self.lanes)} {name} = 0;")
+        self._over_lanes(lane, f"{scope}\n(({value.scalar}*)&{name})[{lane}] = {value};")
+        return Value(name, value.scalar, self.lanes)
+
+    def _over_lanes(self, lane: str, body: str) -> None:
+        self.lines.append(f"#pragma unroll\nfor (int {lane} = 0; {lane} < {self.lanes}; {lane}++) {{\n{body}\n}}")
+
+    def define(self, number: int, value: Value) -> None:
+        """Gives a member the value that the template worked out for it."""
+        self._known[number] = value
+
+    def read(self, number: int, position: Position) -> Value:
+        step = self.steps[number]
+        if step.member:
+            position = self.homes.get(number, position)
+        key = number if step.member else (number, position)
+        if key not in self._known:
+            value = self._evaluate(number, step, position)
+            self._known[key] = value if step.op == "literal" else self.named(value)
+        return self._known[key]
+
+    def read_broadcast(self, number: int, position: Position) -> Value:
+        shape = self.steps[number].shape
+        return self.read(number, tuple(ZERO if n == 1 else at for at, n in zip(position, shape, strict=True)))
+
+    def _evaluate(self, number: int, step: Step, position: Position) -> Value:
+        scalar = COMPUTED_AS[step.dtype]
+        if step.op == "literal":
+            return literal(step.attr("value"), scalar)
+        if step.op in ("input", "weights"):
+            return self.load(self.writer.input(number), flatten(position, step.shape)).converted(scalar)
+        if step.op in MOVEMENTS:
+            moved = MOVEMENTS[step.op](self, step, position)
+            if moved is not None:
+                return moved
+            return self.by_lane(
+                lambda scope, lane: scope._evaluate(number, step, tuple(at.with_lane(lane) for at in position))
+            )
+        operands = [self.read_broadcast(source, position) for source in step.inputs]
+        if step.op == "where":
+            return arithmetic.where(*operands)
+        if step.op == "cast":
+            return arithmetic.cast(operands[0], scalar, step.dtype == "bool")
+        if step.op == "bitcast":
+            return arithmetic.bitcast(operands[0], scalar)
+        if step.op == "not" and step.dtype == "bool":
+            return self.apply("xor", operands[0], literal(1, scalar))
+        return arithmetic.apply(step.op, operands, self.writer.target.cpu, _is_number(self.steps[step.inputs[-1]]))
+
+    def apply(self, op: str, *operands: Value) -> Value:
+        return arithmetic.apply(op, operands, self.writer.target.cpu)
+
+    def total(self, values: Iterable[Value], combiner: str = "sum") -> Value:
+        op = arithmetic.COMBINING[combiner]
+        return functools.reduce(lambda a, b: self.named(self.apply(op, a, b)), values)
+
+    def settle(self, position: Position, seeds: Mapping[int, Position] | None = None) -> None:
+        """Works out where each member is when the anchor is at `position`, following reshapes and transposes."""
+        homes = {self.writer.computation.anchor: position, **(seeds or {})}
+        for number, step in enumerate(self.steps):
+            if step.member and number not in homes:
+                moves = step.op in ("reshape", "transpose")
+                source = next(each for each in step.inputs if each in homes and (moves or self._fills(each, step)))
+                homes[number] = homes[source]
+                if step.op == "reshape":
+                    homes[number] = reshaped(homes[source], self.steps[source].shape, step.shape)
+                elif step.op == "transpose":
+                    homes[number] = tuple(homes[source][axis] for axis in step.attr("order"))
+        self.homes = homes
+
+    def _fills(self, source: int, step: Step) -> bool:
+        return self.steps[source].shape == step.shape
+
+    def write_outputs(self, wanted: Callable[[int], bool] = lambda number: True) -> None:
+        """Computes and stores the outputs, each at its home."""
+        for number, _ in self.writer.computation.outputs:
+            if wanted(number):
+                value = self.read(number, self.homes[number])
+                self.store(self.writer.output(number), flatten(self.homes[number], self.steps[number].shape), value)
+
+    def finish(self, position: Position, value: Value | None = None) -> Scope:
+        """The fused tail of a kernel: all that follows from the anchor's value at one position."""
+        self.settle(position)
+        if value is not None:
+            self.define(self.writer.computation.anchor, self.named(value))
+        self.write_outputs()
+        return self
+
+
+def _is_number(step: Step) -> bool:
+    value = step.attr("value") if step.op == "literal" else None
+    return value is not None and not isinstance(value, Varying) and value == value

@@ -1,0 +1,1 @@
+"""One kernel template a file."""

@@ -1,0 +1,166 @@
+"""Attention on a CPU. Each lane of a vector is a query, so softmax needs no work across lanes and has no tail."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from clinfer.kernels.computation import Computation
+from clinfer.kernels.heads import Heads
+from clinfer.kernels.index import Index, variable
+from clinfer.kernels.schedule import Schedule
+from clinfer.kernels.scope import Scope
+from clinfer.kernels.target import Target
+from clinfer.kernels.values import Memory, Value, vector_type
+from clinfer.kernels.varying import blocks, typical
+from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+
+
+@dataclass(frozen=True)
+class BlockedAttention(Schedule):
+    """A tile is `vectors` of `lanes` queries, and meets `rows` keys or features at a time. A work-item takes `tiles`
+    of them through the keys in `block` × `rows` at a time, under a running softmax."""
+
+    name = "blocked-attention"
+    lanes: int
+    vectors: int
+    rows: int
+    tiles: int
+    block: int
+
+    @property
+    def items(self) -> int:
+        return 1
+
+    @classmethod
+    def default(cls, computation: Computation, target: Target) -> Self:
+        heads, lanes = Heads(computation), target.lanes
+        queries, keys = typical(heads.queries), typical(heads.keys)
+        vectors = 2 if -queries % (2 * lanes) - -queries % lanes <= queries // 16 else 1
+        rows = (8 if lanes == 8 else 16) // vectors
+        tiles = -(-queries // (lanes * vectors))
+        parts = max(-(-4 * target.compute_units // typical(heads.count)), -(-queries // 256))
+        schedule = cls(lanes, vectors, rows, -(-tiles // parts), -(-keys // rows // -(-keys // 256)))
+        return schedule if schedule.fits(computation, target) else cls(min(lanes, 8), 1, 4, 1, 1)
+
+    def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
+        return {"vectors": (1, 2, 3, 4), "rows": (4, 6, 8, 12, 16), "tiles": (1, 2, 4, 8, 16), "block": (4, 8, 16, 32)}
+
+    def fits(self, computation: Computation, target: Target) -> bool:
+        heads, span, long = Heads(computation), self.lanes * self.vectors, self.rows * self.block
+        features = heads.depth + heads.width + self.rows
+        floats = self.tiles * span * (features + 2) + long * (features + span)
+        return self.lanes in (4, 8, 16) and self.rows * self.vectors <= 28 and 4 * floats + 1024 <= target.local_memory
+
+    def write(self, kernel: KernelWriter) -> KernelCode:
+        heads, lanes = Heads(kernel.computation), self.lanes
+        kind, span, long = vector_type("float", lanes), lanes * self.vectors, self.rows * self.block
+        depth, width = heads.depth, heads.width + -heads.width % self.rows
+        parts, steps = blocks(heads.queries, self.tiles * span), blocks(heads.keys, long)
+        tile, slot = variable("tile", self.tiles), variable("slot", span)
+        query = (variable("part", parts) * self.tiles + tile) * span + slot
+        key = variable("step", steps) * long + variable("key", long)
+
+        def across(features: int, body: Callable[[Scope, Index], object]) -> str:
+            return kernel.sweep(kernel.scope(), "at", features, lanes, body)
+
+        def local(name: str) -> Memory:
+            return Memory(f"((__local float*){name})", "float", "__local")
+
+        def copy_query(scope: Scope, at: Index) -> None:
+            value = heads.query(scope, scope.clamped(query, heads.queries), at)
+            scope.store(local("queries"), (tile * depth + at) * span + slot, value)
+
+        def copy_key(scope: Scope, at: Index) -> None:
+            value = heads.key(scope, scope.clamped(key, heads.keys), at)
+            scope.store(local("keys"), variable("key", long) * depth + at, value)
+
+        def copy_value(scope: Scope, at: Index) -> None:
+            value = heads.value(scope, scope.clamped(key, heads.keys), at)
+            scope.store(local("values"), variable("key", long) * width + at, value)
+
+        def finish(scope: Scope, at: Index) -> None:
+            mixed = scope.load(local("mixed"), (tile * width + at) * span + slot)
+            scope.finish(
+                heads.result(query, at), Value(heads.normalised(mixed.text, "sum", mixed.type), "float", mixed.lanes)
+            )
+
+        each_row, each_vector = unrolled("i", self.rows), unrolled("j", self.vectors)
+        body = f"""
+            __local {kind} queries[{self.tiles}][{depth}][{self.vectors}], mixed[{self.tiles}][{width}][{self.vectors}];
+            __local {kind} highest[{self.tiles}][{self.vectors}], total[{self.tiles}][{self.vectors}];
+            __local {kind} scores[{long}][{self.vectors}];
+            __local float keys[{long}][{depth}] __attribute__((aligned(64)));
+            __local float values[{long}][{width}] __attribute__((aligned(64)));
+            const int part = get_group_id(0) % {parts}, head = get_group_id(0) / {parts};
+            const int left = ({heads.queries + (span - 1)} - part * {self.tiles * span}) / {span};
+            const int tiles = left < {self.tiles} ? left : {self.tiles};
+            for (int tile = 0; tile < tiles; tile++) {{
+                for (int slot = 0; slot < {span}; slot++) {{
+                    {across(depth, copy_query)}
+                }}
+            }}
+            for (int step = 0; step < {steps}; step++) {{
+                const int count = {heads.keys} - step * {long} < {long} ? {heads.keys} - step * {long} : {long};
+                for (int key = 0; key < (count + {self.rows - 1}) / {self.rows} * {self.rows}; key++) {{
+                    {across(depth, copy_key)}
+                    {across(heads.width, copy_value)}
+                    for (int at = {heads.width}; at < {width}; at++) values[key][at] = 0.0f;
+                }}
+                for (int tile = 0; tile < tiles; tile++) {{
+                    for (int first = 0; first < count; first += {self.rows}) {{
+                        {kind} sum[{self.rows}][{self.vectors}] = {{0}};
+                        for (int d = 0; d < {depth}; d++) {{
+                            {each_row} {{
+                                {each_vector} sum[i][j] += keys[first + i][d] * queries[tile][d][j];
+                            }}
+                        }}
+                        {each_row} {{
+                            {each_vector} scores[first + i][j] = sum[i][j];
+                        }}
+                    }}
+                    {kind} fade[{self.vectors}];
+                    for (int j = 0; j < {self.vectors}; j++) {{
+                        const {kind} before = step == 0 ? ({kind})(-INFINITY) : highest[tile][j];
+                        {kind} top = before, sum = 0.0f;
+                        for (int key = 0; key < count; key++) {{
+                            {self._add_bias(kernel, heads, query - slot, key)}
+                            top = top < scores[key][j] ? scores[key][j] : top;
+                        }}
+                        const {kind} base = top == -INFINITY ? ({kind})(0.0f) : top;
+                        for (int key = 0; key < count; key++) sum += scores[key][j] = exp_{kind}(scores[key][j] - base);
+                        fade[j] = exp_{kind}(before - base);
+                        total[tile][j] = step == 0 ? sum : total[tile][j] * fade[j] + sum;
+                        highest[tile][j] = top;
+                    }}
+                    for (int first = 0; first < {width}; first += {self.rows}) {{
+                        {kind} sum[{self.rows}][{self.vectors}];
+                        {each_row} {{
+                            {each_vector} sum[i][j] = step == 0 ? ({kind})(0.0f) : mixed[tile][first + i][j] * fade[j];
+                        }}
+                        for (int key = 0; key < count; key++) {{
+                            {each_row} {{
+                                {each_vector} sum[i][j] += values[key][first + i] * scores[key][j];
+                            }}
+                        }}
+                        {each_row} {{
+                            {each_vector} mixed[tile][first + i][j] = sum[i][j];
+                        }}
+                    }}
+                }}
+            }}
+            for (int tile = 0; tile < tiles; tile++) {{
+                for (int slot = 0; slot < {span} && {query} < {heads.queries}; slot++) {{
+                    const float sum = ((__local float*)total[tile])[slot];
+                    {across(heads.width, finish)}
+                }}
+            }}"""
+        return kernel.finish(body, (heads.count * parts,))
+
+    def _add_bias(self, kernel: KernelWriter, heads: Heads, first_query: Index, key: Index) -> str:
+        def bias(scope: Scope, lane: Index) -> Value:
+            query = first_query + variable("j", self.vectors) * self.lanes + lane
+            return heads.bias(scope, scope.clamped(query, heads.queries), key)
+
+        scope = kernel.scope(self.lanes)
+        value = scope.by_lane(bias) if heads.bias_by_query else heads.bias(scope, Index(), key)
+        return f"{scope}\nscores[key][j] += {value};"

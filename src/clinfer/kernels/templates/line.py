@@ -1,0 +1,115 @@
+"""Scan, sort and scatter: results that depend on the order along one axis. None needs atomics, so all repeat exactly."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from clinfer.kernels.arithmetic import COMBINING
+from clinfer.kernels.computation import Computation
+from clinfer.kernels.index import Position, flatten, unflatten, variable
+from clinfer.kernels.movement import data_index, with_axis
+from clinfer.kernels.schedule import Schedule, powers_of_two
+from clinfer.kernels.target import Target
+from clinfer.kernels.templates.reduction import neutral
+from clinfer.kernels.values import COMPUTED_AS, Value
+from clinfer.kernels.varying import Size, blocks, product
+from clinfer.kernels.writer import KernelCode, KernelWriter
+
+
+@dataclass(frozen=True)
+class Line(Schedule):
+    """A scatter's line is shared by `parts` work-items, each applying the updates that fall in its own stretch."""
+
+    name = "line"
+    group: int
+    parts: int
+
+    @property
+    def items(self) -> int:
+        return self.group
+
+    @classmethod
+    def default(cls, computation: Computation, target: Target) -> Self:
+        return cls(min(16 if target.cpu else 64, target.max_group_size), 1 if target.cpu else 64)
+
+    def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
+        parts = {"parts": powers_of_two(1, 1024)} if computation.main.op == "scatter" else {}
+        return {**parts, "group": powers_of_two(1, 256)}
+
+    def fits(self, computation: Computation, target: Target) -> bool:
+        return self.group <= target.max_group_size
+
+    def write(self, kernel: KernelWriter) -> KernelCode:
+        step = kernel.computation.main
+        axis, shape = step.attr("axis"), kernel.computation.operands[0].shape
+        others = [1 if each == axis else extent for each, extent in enumerate(shape)]
+        lines, length = product(others), shape[axis]
+        line = unflatten(variable("line", lines), others)
+        parts: Size = {"scan": 1, "argsort": length, "scatter": self.parts}[step.op]
+        write = {"scan": self._scan, "argsort": self._argsort, "scatter": self._scatter}[step.op]
+        body = f"""
+            const int item = get_global_id(0), line = item % {lines}, part = item / {lines};
+            if (part >= {parts}) return;
+            {write(kernel, line, axis, length)}"""
+        return kernel.finish(body, (blocks(lines * parts, self.group),), (self.group,))
+
+    def _scan(self, kernel: KernelWriter, line: Position, axis: int, length: Size) -> str:
+        step, scope = kernel.computation.main, kernel.scope()
+        start = neutral(step.attr("combiner"), step.dtype)
+        total, position = start._replace(text="total"), with_axis(line, axis, variable("at", length))
+        element = scope.read(step.inputs[0], position)
+        scope.lines.append(f"total = {scope.apply(COMBINING[step.attr('combiner')], total, element)};")
+        return f"""
+            {total.type} total = {start};
+            for (int at = 0; at < {length}; at++) {{
+                {scope.finish(position, total)}
+            }}"""
+
+    def _argsort(self, kernel: KernelWriter, line: Position, axis: int, length: Size) -> str:
+        step, outer = kernel.computation.main, kernel.scope()
+        mine = outer.read(step.inputs[0], with_axis(line, axis, variable("part", length)))
+        inner, count = outer.inner(), step.shape[axis]
+        other = inner.read(step.inputs[0], with_axis(line, axis, variable("at", length)))
+        low, high = (mine, other) if step.attr("descending") else (other, mine)
+        return f"""
+            {outer}
+            // An element's place is the count of those that go before it. Most are soon known to miss the cut.
+            int place = 0;
+            for (int at = 0; at < {length} && place < {count}; at++) {{
+                {inner}
+                const int before = {low} < {high} || ({high} != {high} && {low} == {low});
+                const int after = {high} < {low} || ({low} != {low} && {high} == {high});
+                place += before || (!after && at < part);
+            }}
+            if (place < {count}) {{
+                {kernel.scope().finish(with_axis(line, axis, variable("place", count)), Value("(long)part", "long"))}
+            }}"""
+
+    def _scatter(self, kernel: KernelWriter, line: Position, axis: int, length: Size) -> str:
+        step = kernel.computation.main
+        (source, indices, updates), combiner = step.inputs, step.attr("combiner")
+        output, extents = kernel.output(kernel.computation.anchor), kernel.computation.steps[indices].shape
+        copy, position = kernel.scope(), with_axis(line, axis, variable("at", length))
+        copy.store(output, flatten(position, step.shape), copy.read(source, position))
+
+        find, entry = kernel.scope(), with_axis(line, axis, variable("at", extents[axis]))
+        place = data_index(find, indices, entry, length)
+        update, offset = find.inner(), flatten(with_axis(line, axis, place), step.shape)
+        value = update.read(updates, entry)
+        if combiner != "last":
+            old = update.named(update.load(output, offset).converted(COMPUTED_AS[step.dtype]))
+            value = update.total((old, value), combiner)
+        update.store(output, offset, value)
+        covered = [f"{at} < {n}" for at, n in zip(line, extents, strict=True) if not at.below(n)]
+        stretch = blocks(length, self.parts)
+        return f"""
+            const int first = part * {stretch}, end = min(first + {stretch}, {length});
+            for (int at = first; at < end; at++) {{
+                {copy}
+            }}
+            for (int at = 0; {" && ".join([f"at < {extents[axis]}", "first < end", *covered])}; at++) {{
+                {find}
+                if ({place} >= first && {place} < end) {{
+                    {update}
+                }}
+            }}"""

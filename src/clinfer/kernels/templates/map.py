@@ -1,0 +1,64 @@
+"""An expression over index-mapped loads, for every element of a tensor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from clinfer.kernels.computation import Computation
+from clinfer.kernels.index import unflatten, variable, vector
+from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
+from clinfer.kernels.target import Target
+from clinfer.kernels.varying import Size, blocks, divides, typical, widest
+from clinfer.kernels.writer import KernelCode, KernelWriter
+
+
+def innermost(shape: Sequence[Size]) -> Size:
+    return next((extent for extent in reversed(shape) if extent != 1), 1)
+
+
+@dataclass(frozen=True)
+class Map(Schedule):
+    """A work-item takes `run` consecutive vectors of `lanes` elements."""
+
+    name = "map"
+    lanes: int
+    run: int
+    group: int
+
+    @property
+    def items(self) -> int:
+        return self.group
+
+    @classmethod
+    def default(cls, computation: Computation, target: Target) -> Self:
+        size = typical(computation.main.size)
+        lanes = widest(innermost(computation.main.shape), target.lanes)
+        if not target.cpu:
+            return cls(lanes if size > 256 * target.compute_units else 1, 1, min(128, target.max_group_size))
+        if lanes < 4 and size >= target.lanes:
+            lanes = target.lanes
+        return cls(lanes, power_of_two_within(size // lanes // (8 * target.compute_units), 512, 1 << 14), 1)
+
+    def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
+        spread = {"run": powers_of_two(64, 1 << 16)} if target.cpu else {"group": powers_of_two(32, 512)}
+        return {"lanes": powers_of_two(1, target.lanes), **spread}
+
+    def fits(self, computation: Computation, target: Target) -> bool:
+        return self.lanes in (1, 2, 4, 8, 16) and self.group <= target.max_group_size
+
+    def write(self, kernel: KernelWriter) -> KernelCode:
+        shape, size = kernel.computation.main.shape, kernel.computation.main.size
+        vectors, body = size // self.lanes, "const int item = get_global_id(0);"
+        if vectors != 0:
+            element = kernel.scope(self.lanes).finish(unflatten(vector("at", vectors, self.lanes), shape))
+            loop = f"for (int at = item * {self.run}; at < (item + 1) * {self.run} && at < {vectors}; at++)"
+            body += f"""
+                {loop if self.run > 1 else f"const int at = item; if (at < {vectors})"} {{
+                    {element}
+                }}"""
+        if not divides(self.lanes, size):
+            body += f"""
+                for (int at = {vectors * self.lanes}; item == 0 && at < {size}; at++) {{
+                    {kernel.scope().finish(unflatten(variable("at", size), shape))}
+                }}"""
+        return kernel.finish(body, (blocks(blocks(size, self.lanes), self.run * self.group),), (self.group,))

@@ -1,0 +1,207 @@
+"""Any number of reductions over the same axes, with the arithmetic between and after them: softmax, norms, argmax."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from clinfer.graph.operators.reduction import identity
+from clinfer.kernels.arithmetic import COMBINING
+from clinfer.kernels.computation import Computation
+from clinfer.kernels.index import ZERO, Index, Position, unflatten, variable, vector
+from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
+from clinfer.kernels.scope import Scope
+from clinfer.kernels.target import Target
+from clinfer.kernels.templates.map import innermost
+from clinfer.kernels.values import BYTES, COMPUTED_AS, Value, literal
+from clinfer.kernels.varying import blocks, divides, product, typical, widest
+from clinfer.kernels.writer import KernelCode, KernelWriter
+
+
+def neutral(combiner: str, dtype: str) -> Value:
+    return literal(identity(combiner, np.dtype(dtype)), COMPUTED_AS[dtype])
+
+
+def across_lanes(scope: Scope, value: Value, combiner: str) -> Value:
+    while value.lanes > 1:
+        halves = (scope.named(Value(f"{value}.{half}", value.scalar, value.lanes // 2)) for half in ("lo", "hi"))
+        value = scope.total(halves, combiner)
+    return value
+
+
+class _Rows:
+    """The reduced tensor as rows of elements that are combined. Vectors lie along whichever is innermost."""
+
+    def __init__(self, computation: Computation) -> None:
+        self.shape, self.axes = computation.operands[0].shape, computation.main.attr("axes")
+        self.count = computation.main.size
+        self.reduced = [self.shape[axis] for axis in self.axes]
+        self.length = product(self.reduced)
+        self.along = max((axis for axis, n in enumerate(self.shape) if n != 1), default=-1) in self.axes
+
+    def position(self, row: Position, element: Index) -> Position:
+        inner = dict(zip(self.axes, unflatten(element, self.reduced), strict=True))
+        return tuple(inner.get(axis, at) for axis, at in enumerate(row))
+
+
+@dataclass(frozen=True)
+class Reduction(Schedule):
+    """`team` work-items share a row, a work-group has `teams` of them, and each team takes `run` rows in turn."""
+
+    name = "reduction"
+    lanes: int
+    team: int
+    teams: int
+    run: int
+
+    @property
+    def items(self) -> int:
+        return self.team * self.teams
+
+    @classmethod
+    def default(cls, computation: Computation, target: Target) -> Self:
+        rows = _Rows(computation)
+        count, length = typical(rows.count), typical(rows.length)
+        lanes = widest(innermost(rows.shape), target.lanes)
+        if target.cpu:
+            if rows.along and lanes < 8:
+                lanes = power_of_two_within(length // 2 + 1, 1, target.lanes)
+            vectors = count if rows.along else count // lanes
+            return cls(lanes, 1, 1, max(vectors // (8 * target.compute_units), 8192 // length, 1))
+        most = min(target.max_group_size, 256)
+        if target.family == "mobile":
+            return cls(
+                lanes,
+                power_of_two_within(length // 256, 1, most) if count < 1024 else 1,
+                1 if count < 1024 else min(32, most),
+                1,
+            )
+        if rows.along:
+            team = power_of_two_within(length // lanes, 1, most if count < 16 * target.compute_units else min(32, most))
+            return cls(lanes, team, max(min(128, most) // team, 1), 1)
+        team = power_of_two_within(min(length // 4, 1024 * target.compute_units * lanes // count), 1, most // 8 or 1)
+        return cls(lanes, team, max(min(128, most) // team, min(8, most // team)), 1)
+
+    def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
+        lanes = powers_of_two(1, target.lanes)
+        if target.cpu:
+            return {"lanes": lanes, "run": powers_of_two(1, typical(computation.main.size))}
+        return {"team": powers_of_two(1, 1024), "teams": powers_of_two(1, 256), "lanes": lanes}
+
+    def fits(self, computation: Computation, target: Target) -> bool:
+        rows, items = _Rows(computation), self.team * self.teams
+        totals = sum(BYTES[COMPUTED_AS[step.dtype]] for step in computation.steps if step.op == "reduce")
+        return (
+            self.lanes in (1, 2, 4, 8, 16)
+            and self.team.bit_count() == 1
+            and (self.team == 1 or self.run == 1)
+            and items <= target.max_group_size
+            and (self.team == 1 or items * totals * (1 if rows.along else self.lanes) <= target.local_memory)
+        )
+
+    def write(self, kernel: KernelWriter) -> KernelCode:
+        return _ReductionKernel(self, kernel).write()
+
+
+class _ReductionKernel:
+    def __init__(self, schedule: Reduction, kernel: KernelWriter) -> None:
+        self.schedule, self.kernel, self.steps = schedule, kernel, kernel.computation.steps
+        self.rows = _Rows(kernel.computation)
+        self.row_lanes = 1 if self.rows.along else widest(innermost(self.rows.shape), schedule.lanes)
+        self.count = self.rows.count // self.row_lanes
+        self.outer = kernel.scope(self.row_lanes)
+        self.row = unflatten(vector("row", self.count, self.row_lanes), kernel.computation.main.shape)
+        self.shared: list[str] = []
+
+    def write(self) -> KernelCode:
+        team, teams, run = self.schedule.team, self.schedule.teams, self.schedule.run
+        for number, step in enumerate(self.steps):
+            if step.op == "reduce":
+                self._reduce(number)
+            elif step.member and self._per_row(number):
+                self._settle(self.outer, ZERO)
+                self.outer.read(number, self.row)
+        self._settle(self.outer, ZERO)
+        once = self.outer.inner()
+        once.write_outputs(self._per_row)
+        stores = f"if (member == 0) {{\n{once}\n}}" if once.lines else ""
+        if not all(self._per_row(number) for number, _ in self.kernel.computation.outputs):
+            stores += "\n" + self._over_row(lambda scope: scope.write_outputs(lambda each: not self._per_row(each)))
+        member, which = (
+            (f"item % {team}", f"item / {team}") if self.rows.along else (f"item / {teams}", f"item % {teams}")
+        )
+        body = f"""
+            {" ".join(self.shared)}
+            const int item = get_local_id(0), member = {member};
+            for (int turn = 0; turn < {run}; turn++) {{
+                const int wanted = (get_group_id(0) * {teams} + {which}) * {run} + turn;
+                {"// Spare teams repeat the last row, as all must reach the barriers." if team > 1 else f"if (wanted >= {self.count}) return;"}
+                const int row = wanted < {self.count} ? wanted : {self.count - 1};
+                {self.outer}
+                if (wanted < {self.count}) {{
+                    {stores}
+                }}
+            }}"""
+        return self.kernel.finish(body, (blocks(self.count, teams * run),), (team * teams,))
+
+    def _per_row(self, number: int) -> bool:
+        return self.steps[number].size == self.rows.count
+
+    def _settle(self, scope: Scope, element: Index) -> Position:
+        position = self.rows.position(self.row, element)
+        seeds = {}
+        for number, step in enumerate(self.steps):
+            members = [source for source in step.inputs if self.steps[source].member]
+            if step.op == "reduce":
+                seeds[number] = self.row
+            elif step.member and not self._per_row(number) and all(map(self._per_row, members)):
+                seeds[number] = position
+        scope.settle(self.row, seeds)
+        self.position = position
+        return position
+
+    def _over_row(self, body: Callable[[Scope], object]) -> str:
+        """Loops in which the team visits each element of its row once."""
+        length, team = self.rows.length, self.schedule.team
+        lanes = self.schedule.lanes if self.rows.along else 1
+        whole, loops = length // lanes, []
+        spans = [(lanes, "member", whole)] * (whole != 0)
+        spans += [(1, f"{whole * lanes} + member", length)] * (not divides(lanes, length))
+        for width, start, stop in spans:
+            scope = self.outer.inner(width * self.row_lanes)
+            self._settle(scope, vector("at", stop, width) if width > 1 else variable("at", stop))
+            body(scope)
+            loops.append(f"for (int at = {start}; at < {stop}; at += {team}) {{\n{scope}\n}}")
+        return "\n".join(loops)
+
+    def _reduce(self, number: int) -> None:
+        step, outer = self.steps[number], self.outer
+        combiner = step.attr("combiner")
+        start = neutral(combiner, step.dtype)
+        totals: dict[int, Value] = {}
+
+        def add(scope: Scope) -> None:
+            total = totals.setdefault(scope.lanes, Value(self.kernel.fresh_name(combiner), start.scalar, scope.lanes))
+            element = scope.read(step.inputs[0], self.position)
+            scope.lines.append(f"{total} = {scope.apply(COMBINING[combiner], total, element)};")
+
+        loops = self._over_row(add)
+        outer.lines += [f"{total.type} {total} = {start};" for total in totals.values()] + [loops]
+        parts = [across_lanes(outer, each, combiner) if self.rows.along else each for each in totals.values()]
+        total = outer.total(parts, combiner)
+        outer.define(number, self._across_team(total, combiner) if self.schedule.team > 1 else total)
+
+    def _across_team(self, value: Value, combiner: str) -> Value:
+        team, teams = self.schedule.team, self.schedule.teams
+        shared, apart = self.kernel.fresh_name("shared"), 1 if self.rows.along else teams
+        self.shared.append(f"__local {value.type} {shared}[{team * teams}];")
+        mine, other = (value._replace(text=f"{shared}[{at}]") for at in ("item", f"item + gap * {apart}"))
+        self.outer.lines.append(f"""
+            {mine} = {value};
+            barrier(CLK_LOCAL_MEM_FENCE);
+            for (int gap = {team // 2}; gap > 0; gap /= 2) {{
+                if (member < gap) {mine} = {self.outer.apply(COMBINING[combiner], mine, other)};
+                barrier(CLK_LOCAL_MEM_FENCE);
+            }}""")
+        return self.outer.named(value._replace(text=f"{shared}[item - member * {apart}]"))

@@ -1,0 +1,184 @@
+"""Attention on a GPU: a tile of queries meets the keys a tile at a time, under a running softmax."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from clinfer.kernels.computation import Computation
+from clinfer.kernels.heads import Heads
+from clinfer.kernels.index import ZERO, Index, variable, vector
+from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
+from clinfer.kernels.scope import Scope
+from clinfer.kernels.target import Target
+from clinfer.kernels.values import Memory, Value, literal, vector_type
+from clinfer.kernels.varying import Size, blocks, typical, widest
+from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+
+_Reader = Callable[[Scope, Index, Index], Value]
+
+
+@dataclass(frozen=True)
+class TiledAttention(Schedule):
+    """A work-item scores `rows` queries against `keys` keys, and a work-group is `down` × `across` of them."""
+
+    name = "tiled-attention"
+    rows: int
+    keys: int
+    down: int
+    across: int
+
+    @property
+    def items(self) -> int:
+        return self.down * self.across
+
+    @classmethod
+    def default(cls, computation: Computation, target: Target) -> Self:
+        heads = Heads(computation)
+        across = power_of_two_within(-(-heads.width // 4), 4, 16)
+        down = max(min(128, target.max_group_size) // across, 1)
+        plenty = typical(heads.count * heads.queries) // (down * target.compute_units)
+        tallest = 4 if plenty >= 8 else 2 if plenty >= 2 else 1
+        shapes = [(rows, keys, down) for rows in (4, 2, 1) if rows <= tallest for keys in (64 // across, 4, 2, 1)]
+        schedules = (cls(*shape, across) for shape in [*shapes, (1, 1, 1)])
+        return next(each for each in schedules if each.fits(computation, target))
+
+    def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
+        return {"rows": (1, 2, 4, 8), "down": powers_of_two(2, 32), "keys": (1, 2, 4, 8, 16), "across": (4, 8, 16, 32)}
+
+    def fits(self, computation: Computation, target: Target) -> bool:
+        tall, long = self.rows * self.down, self.keys * self.across
+        floats = (tall + long) * self._stride(Heads(computation)) + tall * (long + 4 + self.across)
+        small = self.items <= target.max_group_size and 4 * floats <= target.local_memory
+        return small and long % 4 == 0 and self.rows * self.keys <= 32
+
+    def _stride(self, heads: Heads) -> int:
+        """Padded, so that rows start in different banks."""
+        return max(heads.depth + -heads.depth % 4, heads.width + -heads.width % (4 * self.across)) + 4
+
+    def write(self, kernel: KernelWriter) -> KernelCode:
+        heads = Heads(kernel.computation)
+        tall, long, stride = self.rows * self.down, self.keys * self.across, self._stride(heads)
+        tiles, steps = blocks(heads.queries, tall), blocks(heads.keys, long)
+        vectors = -(-heads.width // (4 * self.across))
+        first_query, first_key = variable("tile", tiles) * tall, variable("step", steps) * long
+        row = variable("i", self.rows) * self.down + variable("y", self.down)
+        column = variable("j", self.keys) * self.across + variable("x", self.across)
+        query, key = first_query + row, first_key + column
+
+        def copy(name: str, count: int, first: Index, extent: Size, features: int, read: _Reader) -> str:
+            return self._copy(kernel, Memory(name, "float", "__local"), stride, count, first, extent, features, read)
+
+        biased = kernel.scope()
+        bias = heads.bias(biased, biased.clamped(query, heads.queries), biased.clamped(key, heads.keys))
+        lanes = widest(heads.width, 4)
+        feature = (variable("j", vectors) * self.across + variable("x", self.across)) * 4 + vector(
+            "part", 4 // lanes, lanes
+        )
+        kind = vector_type("float", lanes)
+        result = Value(heads.normalised(f"(({kind}*)&mixed[i][j])[part]", "sum", kind), "float", lanes)
+        each_row, each_key, each_vector = unrolled("i", self.rows), unrolled("j", self.keys), unrolled("j", vectors)
+        body = f"""
+            __local float queries[{tall * stride}] __attribute__((aligned(16)));
+            __local float keys_then_values[{long * stride}] __attribute__((aligned(16)));
+            __local float weights[{tall * (long + 4)}] __attribute__((aligned(16)));
+            __local float shares[{tall}][{self.across}];
+            const int item = get_local_id(0), x = item % {self.across}, y = item / {self.across};
+            const int tile = get_group_id(0) % {tiles}, head = get_group_id(0) / {tiles};
+            float4 mixed[{self.rows}][{vectors}] = {{0}};
+            float highest[{self.rows}], total[{self.rows}] = {{0}};
+            {each_row} highest[i] = -INFINITY;
+            {copy("queries", tall, first_query, heads.queries, heads.depth, heads.query)}
+            for (int step = 0; step < {steps}; step++) {{
+                {copy("keys_then_values", long, first_key, heads.keys, heads.depth, heads.key)}
+                float score[{self.rows}][{self.keys}];
+                {each_row} {{
+                    {each_key} {{
+                        {biased}
+                        score[i][j] = {key} < {heads.keys} ? {bias} : -INFINITY;
+                    }}
+                }}
+                barrier(CLK_LOCAL_MEM_FENCE);
+                float product[{self.rows}][{self.keys}] = {{0}};
+                #pragma unroll 4
+                for (int d = 0; d < {heads.depth}; d += 4) {{
+                    {each_key} {{
+                        const float4 k = *(__local float4*)(keys_then_values + {column.operand()} * {stride} + d);
+                        {each_row} {{
+                            const float4 q = *(__local float4*)(queries + {row.operand()} * {stride} + d);
+                            product[i][j] = product[i][j] + q.x * k.x + q.y * k.y + q.z * k.z + q.w * k.w;
+                        }}
+                    }}
+                }}
+                {each_row} {{
+                    float top = highest[i];
+                    {each_key} top = fmax(top, score[i][j] += product[i][j]);
+                    shares[{row}][x] = top;
+                }}
+                barrier(CLK_LOCAL_MEM_FENCE);
+                {copy("keys_then_values", long, first_key, heads.keys, heads.width, heads.value)}
+                {each_row} {{
+                    float top = highest[i];
+                    {unrolled("other", self.across)} top = fmax(top, shares[{row}][other]);
+                    const float base = top == -INFINITY ? 0.0f : top, fade = exp(highest[i] - base);
+                    highest[i] = top;
+                    total[i] *= fade;
+                    {each_vector} mixed[i][j] *= fade;
+                    {each_key} total[i] += weights[{row * (long + 4) + column}] = exp(score[i][j] - base);
+                }}
+                barrier(CLK_LOCAL_MEM_FENCE);
+                #pragma unroll 4
+                for (int k = 0; k < {long}; k += 4) {{
+                    {each_vector} {{
+                        __local const float4* v = (__local float4*)(keys_then_values + k * {stride}) + j * {self.across} + x;
+                        const float4 v0 = v[0], v1 = v[{stride // 4}], v2 = v[{stride // 2}], v3 = v[{3 * stride // 4}];
+                        {each_row} {{
+                            const float4 w = *(__local float4*)(weights + {row * (long + 4)} + k);
+                            mixed[i][j] = mixed[i][j] + w.x * v0 + w.y * v1 + w.z * v2 + w.w * v3;
+                        }}
+                    }}
+                }}
+                barrier(CLK_LOCAL_MEM_FENCE);
+            }}
+            {each_row} shares[{row}][x] = total[i];
+            barrier(CLK_LOCAL_MEM_FENCE);
+            {each_row} {{
+                float sum = 0.0f;
+                {unrolled("other", self.across)} sum += shares[{row}][other];
+                {each_vector} {{
+                    {unrolled("part", 4 // lanes)} {{
+                        if ({query} < {heads.queries} && {feature.with_lane(ZERO)} < {heads.width}) {{
+                            {kernel.scope(lanes).finish(heads.result(query, feature), result)}
+                        }}
+                    }}
+                }}
+            }}"""
+        return kernel.finish(body, (heads.count * tiles,), (self.items,))
+
+    def _copy(
+        self,
+        kernel: KernelWriter,
+        tile: Memory,
+        stride: int,
+        count: int,
+        first: Index,
+        extent: Size,
+        features: int,
+        read: _Reader,
+    ) -> str:
+        """Fills `count` rows of a tile, with zeros past the end of either axis."""
+        scope, padded = kernel.scope(widest(features, 4)), features + -features % 4
+        vectors = count * padded // scope.lanes
+        row, feature = vector("at", vectors, scope.lanes).divide(padded)
+        (row_tests, safe_row), (tests, safe_feature) = (
+            scope.checked(first + row, extent),
+            scope.checked(feature, features),
+        )
+        value = scope.either(row_tests + tests, read(scope, safe_row, safe_feature), literal(0, "float"))
+        scope.store(tile, row * stride + feature, value)
+        return f"""
+            {unrolled("turn", -(-vectors // self.items))} {{
+                const int at = turn * {self.items} + item;
+                if (at < {vectors}) {{
+                    {scope}
+                }}
+            }}"""

@@ -1,0 +1,103 @@
+"""Values in OpenCL C: their types, their literals, and how they are read from and written to memory."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from clinfer.kernels.varying import Varying
+
+STORED_AS = {
+    "bool": "uchar",
+    "int8": "char",
+    "uint8": "uchar",
+    "int16": "short",
+    "uint16": "ushort",
+    "int32": "int",
+    "uint32": "uint",
+    "int64": "long",
+    "uint64": "ulong",
+    "float16": "half",
+    "float32": "float",
+    "float64": "double",
+}
+COMPUTED_AS = {**STORED_AS, "bool": "int", "float16": "float"}
+"""A bool is 0 or 1. Half precision is only ever a way to store."""
+
+BYTES = {STORED_AS[name]: np.dtype(name).itemsize for name in STORED_AS}
+_SUFFIXES = {"float": "f", "uint": "u", "long": "l", "ulong": "ul"}
+
+
+def vector_type(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"{scalar}{lanes}"
+
+
+def is_float(scalar: str) -> bool:
+    return scalar in ("float", "double")
+
+
+class Value(NamedTuple):
+    """A C expression. One lane means the same in all lanes."""
+
+    text: str
+    scalar: str
+    lanes: int = 1
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.scalar, self.lanes)
+
+    def spread(self, lanes: int) -> "Value":
+        if lanes == self.lanes:
+            return self
+        return Value(f"({vector_type(self.scalar, lanes)})({self.text})", self.scalar, lanes)
+
+    def converted(self, scalar: str) -> "Value":
+        if scalar == self.scalar:
+            return self
+        cast = f"({scalar})" if self.lanes == 1 else f"convert_{vector_type(scalar, self.lanes)}"
+        return Value(f"{cast}({self.text})", scalar, self.lanes)
+
+
+def literal(number: float | Varying, scalar: str) -> Value:
+    if isinstance(number, Varying):
+        text = repr(number).replace("⟦", f"⟦{scalar}:")
+    elif is_float(scalar) and not math.isfinite(number):
+        text = f"({scalar})" + ("NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY")
+    elif is_float(scalar):
+        text = str(np.float32(number) if scalar == "float" else float(number)) + _SUFFIXES.get(scalar, "")
+    elif scalar in ("int", "long") and number == -(2 ** (8 * BYTES[scalar] - 1)):
+        text = f"{scalar.upper()}_MIN"
+    else:
+        text = ("" if BYTES[scalar] >= 4 else f"({scalar})") + f"{int(number)}{_SUFFIXES.get(scalar, '')}"
+    return Value(f"({text})" if text.startswith("-") else text, scalar)
+
+
+class Memory(NamedTuple):
+    """An array of `stored` elements that a kernel can name."""
+
+    name: str
+    stored: str
+    space: str = "__global"
+
+    def pointer(self, offset: str) -> str:
+        return self.name if offset == "0" else f"{self.name} + {offset}"
+
+    def _place(self, offset: str, lanes: int, aligned: bool, const: str = "") -> str:
+        if lanes == 1:
+            return f"{self.name}[{offset}]"
+        pointee = ("" if aligned else "loose_") + vector_type(self.stored, lanes)
+        return f"*({self.space} {const}{pointee}*)({self.pointer(offset)})"
+
+    def load(self, offset: str, lanes: int, aligned: bool) -> Value:
+        if self.stored != "half":
+            return Value(self._place(offset, lanes, aligned, "const "), self.stored, lanes)
+        return Value(f"vload_{vector_type('half', lanes)}(0, {self.pointer(offset)})", "float", lanes)
+
+    def store(self, offset: str, value: Value, aligned: bool) -> str:
+        if self.stored != "half":
+            return f"{self._place(offset, value.lanes, aligned)} = {value.converted(self.stored)};"
+        return f"vstore_{vector_type('half', value.lanes)}({value}, 0, {self.pointer(offset)});"

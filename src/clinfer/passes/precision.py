@@ -1,0 +1,57 @@
+"""Decides which tensors may be stored in half precision. Arithmetic stays in single precision throughout."""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from clinfer.graph import Constant, Graph, Tensor
+from clinfer.graph.constant import SMALL
+from clinfer.graph.operators import OPERATORS, Kind
+
+LARGEST_HALF = float(np.finfo(np.float16).max)
+
+_GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "scan")
+_TAMING = ("tanh", "sigmoid", "erf", "sin", "cos", "log", "log1p", "sign", "atan")
+_NEEDING_DIGITS = ("sin", "cos", "floor", "ceil", "round", "round_away", "mod", "fmod")
+
+
+def fits_half(constant: Constant) -> bool:
+    values = constant.array()
+    return bool(max(-float(values.min()), float(values.max())) <= LARGEST_HALF)
+
+
+def halvable(graph: Graph, kept_layers: Collection[str], fits: Callable[[Constant], bool]) -> set[Tensor]:
+    """Left out are sums, powers, masks and what follows from them, positions and angles, and the named layers."""
+    large: set[Tensor] = set()
+    for node in graph.nodes:
+        if node.dtype == np.float32 and _may_be_large(node, large, fits):
+            large.add(node)
+    exact: set[Tensor] = set()
+    kept: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        if node.op in _NEEDING_DIGITS or (node in exact and _passes_values_on(node)):
+            exact.update(node.inputs)
+        if any(layer.name in kept_layers for layer in node.layers):
+            kept.update((node, *node.inputs))
+            kept.update(each.inputs[0] for each in node.inputs if each.op == "reshape")
+    small_constants = {node for node in graph.nodes if node.constant is not None and node.size <= SMALL}
+    return {node for node in graph.nodes if node.dtype == np.float32} - large - exact - kept - small_constants
+
+
+def _passes_values_on(node: Tensor) -> bool:
+    return bool(node.inputs) and OPERATORS[node.op].kind in (Kind.ELEMENTWISE, Kind.MOVEMENT)
+
+
+def _may_be_large(node: Tensor, large: set[Tensor], fits: Callable[[Constant], bool]) -> bool:
+    if node.constant is not None:
+        return bool(node.size) and not fits(node.constant)
+    computed = [each for each in node.inputs if each.constant is None]
+    if node.op in _GROWING or node.attrs.get("combiner") in ("sum", "prod"):
+        return True
+    if node.op == "cast":
+        return node.inputs[0].dtype.kind in "iuf" and node.inputs[0].dtype.itemsize > 2
+    if node.op in ("mul", "div", "matmul") and len(computed) == 2:
+        # Squares and scores grow. Other products of two computed tensors are how large values get normalised.
+        return computed[0] is computed[1] or (node.op == "matmul" and computed[0] not in large)
+    spreads = node.op not in _TAMING and (_passes_values_on(node) or node.op in ("reduce", "pool", "scatter"))
+    return spreads and any(each in large for each in node.inputs)

@@ -1,0 +1,1 @@
+"""From groups of nodes to bound launches, and running them. Internal."""

@@ -1,0 +1,68 @@
+"""Turns graphs into plans for one device, and holds what the plans share."""
+
+import numpy as np
+
+from clinfer.errors import DeviceError
+from clinfer.graph import Graph
+from clinfer.kernels import Target
+from clinfer.opencl import Buffer, Context, Program
+from clinfer.progress import Progress
+from clinfer.runtime.binding import build_options
+from clinfer.runtime.blueprint import Blueprint, draw_up
+from clinfer.runtime.options import Options
+from clinfer.runtime.scheduling import Scheduled, Scheduler
+from clinfer.runtime.tasks import tasks_for
+from clinfer.runtime.weights import Weights
+from clinfer.tuning import Tuner, TuningResult
+
+
+class Compiler:
+    def __init__(self, context: Context, target: Target, options: Options, tuner: Tuner, progress: Progress) -> None:
+        self.context, self.target, self.options, self.tuner = context, target, options, tuner
+        self.weights = Weights(context)
+        self.fault = context.upload(np.zeros(1, np.int32))
+        self.tuning_results: list[TuningResult] = []
+        self._progress = progress
+        self._scheduler = Scheduler(target, self._stored_schedule)
+        self._scratch: Buffer | None = None
+
+    def _stored_schedule(self, key: str) -> str | None:
+        choice = self.tuner.lookup(key)
+        return choice.schedule if choice else None
+
+    def draw_up(self, graph: Graph) -> Blueprint:
+        alignment = max(self.context.device.alignment, 128)
+        return draw_up(graph, self.options, self.target, alignment, self.weights.fits_half)
+
+    def schedule(self, blueprint: Blueprint) -> list[Scheduled]:
+        work = list(blueprint.work.values())
+        if self.tuner.mode == "update":
+            self.tuning_results += self.tuner.tune(tasks_for(work, self.context, self.target))
+        return self._scheduler.schedule(work)
+
+    def build(self, scheduled: list[Scheduled]) -> list[Program]:
+        sources = list(dict.fromkeys(each.code.source for each in scheduled))
+        built = self.context.programs(sources, build_options(self.context.device), progress=self._progress)
+        programs = dict(zip(sources, built, strict=True))
+        return [programs[each.code.source] for each in scheduled]
+
+    def arena(self, nbytes: int) -> Buffer:
+        """Plans take turns, so one arena serves them all. Outgrowing it releases it, and plans then bind again."""
+        limit = self.context.device.max_allocation
+        if nbytes > limit:
+            raise DeviceError(
+                f"the activations need {nbytes:,} bytes, and the device allows {limit:,}: use a smaller batch"
+            )
+        if not self.options.share_scratch:
+            return self.context.buffer(nbytes)
+        if self._scratch is not None and self._scratch.nbytes < nbytes:
+            self._scratch.release()
+        if self._scratch is None or self._scratch.released:
+            self._scratch = self.context.buffer(nbytes)
+        return self._scratch
+
+    def release(self) -> None:
+        self.weights.release()
+        for buffer in (self.fault, self._scratch):
+            if buffer is not None:
+                buffer.release()

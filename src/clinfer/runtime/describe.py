@@ -1,0 +1,74 @@
+"""A group of nodes as the plain data that kernels are generated from, and what it costs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from clinfer.backends.fusion import Group
+from clinfer.graph import DType, Tensor
+from clinfer.graph.operators import OPERATORS, Kind
+from clinfer.kernels import Computation, Step
+
+_NAMES: dict[DType, str] = {}
+
+
+@dataclass(frozen=True)
+class Work:
+    """One kernel's worth. `inputs` and `group.outputs` are in the order of the kernel's arguments."""
+
+    group: Group
+    computation: Computation
+    inputs: tuple[Tensor, ...]
+
+    @property
+    def flops(self) -> int:
+        return sum(map(_flops, self.group.members))
+
+
+def describe(group: Group, storage: Callable[[Tensor], DType]) -> Work:
+    numbers: dict[Tensor, int] = {}
+    steps: list[Step] = []
+    inputs: list[Tensor] = []
+
+    def number_of(tensor: Tensor) -> int:
+        if tensor in numbers:
+            return numbers[tensor]
+        dtype = _name(tensor.dtype)
+        if tensor in group.members or tensor in group.loose:
+            sources = tuple(map(number_of, tensor.inputs))
+            attrs = tuple(pair for pair in tensor.attrs.items() if pair[0] not in ("shape", "dtype"))
+            step = Step(tensor.op, sources, attrs, tensor.shape, dtype, tensor in group.members)
+        elif tensor.constant is not None and tensor.size == 1:
+            value = tensor.constant.array().item()
+            # The one NaN object, so that equal computations compare equal.
+            step = Step("literal", (), (("value", value + 0 if value == value else math.nan),), tensor.shape, dtype)
+        else:
+            op = "input" if tensor.constant is None else "weights"
+            step = Step(op, (), (("stored", _name(storage(tensor))),), tensor.shape, dtype)
+            inputs.append(tensor)
+        numbers[tensor] = len(steps)
+        steps.append(step)
+        return numbers[tensor]
+
+    anchor = number_of(group.anchor)
+    outputs = tuple((number_of(tensor), _name(storage(tensor))) for tensor in group.outputs)
+    return Work(group, Computation(tuple(steps), anchor, outputs), tuple(inputs))
+
+
+def _name(dtype: DType) -> str:
+    """NumPy works a type's name out anew each time, slowly."""
+    if dtype not in _NAMES:
+        _NAMES[dtype] = dtype.name
+    return _NAMES[dtype]
+
+
+def _flops(node: Tensor) -> int:
+    if node.op == "conv":
+        return 2 * node.size * math.prod(node.inputs[1].shape[:-1])
+    if node.op == "matmul":
+        return 2 * node.size * node.inputs[0].shape[-1]
+    if node.op == "attention":
+        return 2 * math.prod(node.shape[:-1]) * node.inputs[1].shape[-1] * (node.inputs[0].shape[-1] + node.shape[-1])
+    if node.op == "pool":
+        return node.size * int(math.prod(node.attrs["window"]))
+    return 0 if OPERATORS[node.op].kind is Kind.MOVEMENT else max(node.size, node.inputs[0].size)

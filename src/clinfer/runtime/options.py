@@ -1,0 +1,42 @@
+"""The choices that shape a plan."""
+
+from dataclasses import dataclass
+
+from clinfer.backends.names import Backends
+from clinfer.errors import OptionError
+from clinfer.kernels import FAMILIES, Target
+from clinfer.opencl import Device
+
+_MOBILE_NAMES = ("mali", "adreno", "powervr", "immortalis", "vivante", "videocore", "v3d")
+
+
+@dataclass(frozen=True)
+class Options:
+    backends: Backends
+    half: bool = False
+    keep_fp32: frozenset[str] = frozenset()
+    share_scratch: bool = True
+    reuse_tensors: bool = True
+
+
+def target_for(device: Device, family: str | None = None) -> Target:
+    """Any family but NVIDIA's can be forced on any device."""
+    tensor_cores = (device.compute_capability or (0, 0)) >= (8, 0)
+    if family is None:
+        mobile = any(name in device.name.lower() for name in _MOBILE_NAMES)
+        family = "cpu" if device.kind == "cpu" else "mobile" if mobile else "nvidia" if tensor_cores else "desktop"
+    if family not in FAMILIES:
+        raise OptionError(f"there is no kernel family {family!r}: the names are {', '.join(FAMILIES)}")
+    if family == "nvidia" and not tensor_cores:
+        raise OptionError(f"the 'nvidia' family needs compute capability 8.0 or later, which {device.name} lacks")
+    cpu = family == "cpu"
+    # Whatever a device allows, a kernel's own limit can be lower. All accept 256 for kernels like ours.
+    items = min(device.max_group_size, device.max_item_sizes[0], 512 if device.compute_capability else 256)
+    return Target(
+        family=family,
+        compute_units=device.compute_units,
+        max_group_size=items,
+        local_memory=device.local_memory if cpu else min(device.local_memory, 64 << 10),
+        lanes=min(max(device.vector_width, 4), 16) if cpu else 4,
+        doubles="cl_khr_fp64" in device.extensions,
+    )

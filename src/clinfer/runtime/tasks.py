@@ -1,0 +1,109 @@
+"""A model's kernels as tasks for the tuner."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from clinfer.errors import DeviceError
+from clinfer.graph import Array
+from clinfer.kernels import Schedule, Target, generate, template_for
+from clinfer.opencl import Buffer, Context, Launch
+from clinfer.runtime.binding import bind, build_options
+from clinfer.runtime.describe import Work
+from clinfer.runtime.scheduling import tuning_key
+from clinfer.runtime.weights import Weights
+from clinfer.tuning import Choice
+
+CANDIDATES_OFFERED = 32
+
+
+@dataclass
+class _Trial:
+    context: Context
+    launches: Sequence[Launch]
+    outputs: list[tuple[Buffer, str]]
+    weights: Sequence[Buffer | None]
+
+    def reset(self) -> None:
+        for buffer, _ in self.outputs:
+            self.context.queue.fill(buffer, 0xFF)
+        self.context.queue.wait()
+
+    def result(self) -> list[Array]:
+        arrays = [np.empty(buffer.nbytes // np.dtype(dtype).itemsize, dtype) for buffer, dtype in self.outputs]
+        for (buffer, _), array in zip(self.outputs, arrays, strict=True):
+            self.context.queue.read(buffer, array)
+        return arrays
+
+
+class WorkTask:
+    """Runs one kernel on its real weights and seeded random activations."""
+
+    def __init__(self, work: Work, uses: int, context: Context, target: Target) -> None:
+        self._work, self._context, self._target = work, context, target
+        self._template = template_for(work.computation, target)
+        self._weights = Weights(context)
+        self._data: dict[object, Buffer] = {}
+        self.key, self.uses = tuning_key(work.computation, target), uses
+        self.label = f"{work.group.anchor.op} {'×'.join(map(str, work.group.anchor.shape))}"
+        self.tolerance = (
+            2e-3
+            if any(stored == "float16" for _, stored in work.computation.outputs) or "float16" in self.key
+            else 1e-4
+        )
+
+    @property
+    def default(self) -> Choice:
+        return self._choice(self._template.default(self._work.computation, self._target))
+
+    def _choice(self, schedule: Schedule) -> Choice:
+        return Choice((schedule.items, 1, 1), str(schedule))
+
+    def _schedule(self, choice: Choice) -> Schedule:
+        schedule = self._template.parse(choice.schedule)
+        if schedule is None or not schedule.fits(self._work.computation, self._target):
+            raise DeviceError(f"the schedule {choice.schedule!r} does not fit {self.label}")
+        return schedule
+
+    def candidates(self, best: Choice) -> Sequence[Choice]:
+        computation, target = self._work.computation, self._target
+        others = dict.fromkeys(self._schedule(best).alternatives(computation, target))
+        return [self._choice(each) for each in others if each.fits(computation, target)][:CANDIDATES_OFFERED]
+
+    def prepare(self, choice: Choice) -> _Trial:
+        computation, context = self._work.computation, self._context
+        code = generate(computation, self._schedule(choice), self._target)
+        program = context.program(code.source, build_options(context.device))
+        weights = self._weights.of(self._work, code)
+        inputs = [
+            buffer or self._activations(number, computation.steps[number].attr("stored"), tensor.size)
+            for buffer, number, tensor in zip(weights, computation.buffers, self._work.inputs, strict=True)
+        ]
+        outputs = [
+            (self._activations(number, stored, tensor.size), stored)
+            for (number, stored), tensor in zip(computation.outputs, self._work.group.outputs, strict=True)
+        ]
+        fault = self._activations(-1, "int32", 1)
+        launch = bind(program, code, inputs + [buffer for buffer, _ in outputs], fault, 1)
+        return _Trial(context, [launch], outputs, weights)
+
+    def _activations(self, number: int, dtype: str, size: int) -> Buffer:
+        if number not in self._data:
+            random = np.random.default_rng(number + 1)
+            values = (
+                random.random(size, np.float32) - 0.25 if np.dtype(dtype).kind == "f" else random.integers(0, 2, size)
+            )
+            self._data[number] = self._context.upload(values.astype(dtype))
+        return self._data[number]
+
+    def release(self) -> None:
+        self._weights.release()
+        self._weights, self._data = Weights(self._context), {}
+
+
+def tasks_for(work: Sequence[Work], context: Context, target: Target) -> list[WorkTask]:
+    keys = [tuning_key(each.computation, target) for each in work]
+    examples = dict(zip(keys, work, strict=True))
+    return [WorkTask(examples[key], uses, context, target) for key, uses in Counter(keys).items()]

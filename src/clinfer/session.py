@@ -1,0 +1,181 @@
+"""A model, loaded on a device."""
+
+import copy
+import logging
+import os
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, Self
+
+from clinfer.backends.names import parse_backends
+from clinfer.errors import ClosedError, OptionError
+from clinfer.formats import ModelSource, load_model
+from clinfer.formats.model import TensorInfo
+from clinfer.opencl import Context, Device, DeviceArray
+from clinfer.progress import Progress, silent
+from clinfer.runtime.compiler import Compiler
+from clinfer.runtime.engine import Engine
+from clinfer.runtime.feeds import checked_feeds
+from clinfer.runtime.options import Options, target_for
+from clinfer.runtime.profile import Profile
+from clinfer.runtime.recording import ProfileRecorder, Recorder
+from clinfer.tuning import LEVELS, Level, Tuner
+
+log = logging.getLogger("clinfer")
+
+
+class Session:
+    """Kernels are generated, tuned if asked, and compiled at the first run, when the shapes are known.
+
+    Threads may share a session; their runs take turns. docs/api.md describes every option.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        device: str | int | Device | Context = "auto",
+        precision: Literal["fp32", "fp16"] = "fp32",
+        backends: Sequence[str] = ("fused", "reference"),
+        tuning: Level | None = None,
+        tuning_file: str | os.PathLike[str] | None = None,
+        threads: int | None = None,
+        *,
+        tuning_budget: float | None = None,
+        keep_fp32: Collection[str] = (),
+        signature: str | None = None,
+        family: str | None = None,
+        share_scratch: bool = True,
+        reuse_tensors: bool = True,
+        progress: Progress = silent,
+    ) -> None:
+        kept = frozenset([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
+        options = Options(parse_backends(backends), precision == "fp16", kept, share_scratch, reuse_tensors)
+        _refuse(precision not in ("fp32", "fp16"), f"precision is 'fp32' or 'fp16', not {precision!r}")
+        _refuse(tuning not in (None, *LEVELS), f"tuning is None or one of {', '.join(LEVELS)}, not {tuning!r}")
+        _refuse(tuning_budget is not None and tuning is None, "tuning_budget needs a tuning level")
+        _refuse(kept and not options.half, "keep_fp32 needs precision='fp16'")
+        _refuse(isinstance(device, Context) and threads is not None, "give threads to the Context, not with one")
+        if options.backends.device is None:
+            for_devices = {"precision": options.half, "tuning": tuning, "tuning_file": tuning_file, "threads": threads}
+            for_devices |= {"device": device not in ("auto", "cpu"), "family": family}
+            given = ", ".join(name for name, value in for_devices.items() if value)
+            _refuse(
+                given, f"the reference back end comes first and runs everything in NumPy, so it cannot honour {given}"
+            )
+
+        self._model = load_model(model, signature)
+        unknown = sorted(kept - {layer.name for layer in self._model.layers})
+        _refuse(unknown, f"keep_fp32 names no layer of the model: {', '.join(map(repr, unknown))}")
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._recorder = Recorder()
+        self._engine: Engine | None = None
+        self._context: Context | None = None
+        self._owns_context = not isinstance(device, Context)
+        try:
+            compiler = None
+            if options.backends.device is not None:
+                context = self._context = _open(device, threads, options.backends.needs_cpu)
+                mode: Literal["use", "update"] = "update" if tuning else "use"
+                tuner = Tuner(
+                    context, tuning_file, mode=mode, level=tuning or "rapid", budget=tuning_budget, progress=progress
+                )
+                compiler = Compiler(context, target_for(context.device, family), options, tuner, progress)
+            self._engine = Engine(self._model, compiler)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self._model.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._model.outputs
+
+    @property
+    def context(self) -> Context | None:
+        """None if everything runs on the host."""
+        return self._context
+
+    @property
+    def device(self) -> Device | None:
+        return self._context.device if self._context else None
+
+    @property
+    def tuner(self) -> Tuner | None:
+        """Tells the tuning file's path, and its hits, misses and unused rows."""
+        compiler = self._open_engine().compiler
+        return compiler.tuner if compiler else None
+
+    def run(self, inputs: Mapping[str, Any], *, on_device: bool = False) -> dict[str, Any]:
+        """The outputs by name, in the model's order, for the caller to keep.
+
+        An input may be a `DeviceArray` of this session's context. With `on_device`, the outputs are too.
+        """
+        return self._run(inputs, self._recorder, on_device)
+
+    def profile(self, inputs: Mapping[str, Any]) -> Profile:
+        """Times each launch of one run, after another to warm up."""
+        self.run(inputs)
+        with self._lock:
+            recorder = ProfileRecorder(self._context)
+            self._run(inputs, recorder, on_device=False)
+            return recorder.profile()
+
+    def _run(self, inputs: Mapping[str, Any], recorder: Recorder, on_device: bool) -> dict[str, Any]:
+        self._open_engine()  # Before the lock, which a forked child may have inherited taken.
+        values = checked_feeds(self._model, inputs)
+        context = self._context
+        if context is None:
+            wanted = on_device or any(isinstance(value, DeviceArray) for value in values.values())
+            _refuse(wanted, "device arrays need a back end that uses the device")
+        with self._lock:
+            fresh = self._open_engine().run(self._model.start, values, recorder, on_device)
+            outputs = {info.name: values[info.name] for info in self._model.outputs}
+            for name, value in outputs.items():
+                if on_device and context and not isinstance(value, DeviceArray):
+                    outputs[name] = DeviceArray(context.upload(value), value.shape, value.dtype)
+                elif name not in fresh:
+                    outputs[name] = copy.deepcopy(value)
+        return outputs
+
+    def _open_engine(self) -> Engine:
+        if self._engine is None:
+            raise ClosedError("this Session is closed")
+        if self._context and os.getpid() != self._process:
+            raise ClosedError("a Session cannot be used after fork: start worker processes with 'spawn'")
+        return self._engine
+
+    def close(self) -> None:
+        """Releases the device's memory now. A `Context` that was passed in stays open."""
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine:
+                engine.release()
+            if self._context and self._owns_context:
+                self._context.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _refuse(condition: object, message: str) -> None:
+    if condition:
+        raise OptionError(message)
+
+
+def _open(device: str | int | Device | Context, threads: int | None, needs_cpu: bool) -> Context:
+    if needs_cpu and device == "auto":
+        device = "cpu"
+    context = device if isinstance(device, Context) else Context(device, threads=threads)
+    _refuse(
+        needs_cpu and context.device.kind != "cpu", f"the back end 'CpuAcc' needs a CPU device, not {context.device}"
+    )
+    log.info("running on %s", context.device)
+    return context
