@@ -59,7 +59,7 @@ def test_constants_cross_a_cut_as_the_same_constants():
     assert (first.graph.outputs, first.host_layer.operator, first.fallback) == ({}, "NonZero", None)
     assert first.rest == again.rest
     assert hash(first.rest) == hash(again.rest)
-    assert "turned" not in first.rest.needs
+    assert first.rest.needs == ("x",)
 
 
 def test_tracing_never_touches_large_weights(monkeypatch):

@@ -188,8 +188,10 @@ class _Tracer:
 
         names = dict.fromkeys([*self.given, *self.part.carried, *self.known])
         live = {name: self._carry(name) for name in names if is_read(name) or name in self.part.outputs}
-        given = [name for name in produced if is_read(name) or name in self.part.outputs]
-        return _remainder(self.library, frames, self.part.outputs, given, live)
+        for name in self.part.outputs:  # the shape of a finished output must not cause new plans
+            if live.get(name) == name and not is_read(name) and name not in self.library.constants:
+                del live[name]
+        return _remainder(self.library, frames, self.part.outputs, list(filter(is_read, produced)), live)
 
     def _graph(self) -> Graph:
         graph = Graph({}, self.results)

@@ -1,0 +1,116 @@
+"""ONNX's back-end interface, and the onnx package's node tests through it."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+from onnx_format.onnx_models import floats, one_node, parsed
+
+from clinfer import onnx_backend
+from clinfer.errors import InputError, OptionError, UnsupportedError
+from clinfer.formats import load_model
+
+PASSED_BY_ONNX_RUNTIME = 1188
+LEAST_WITHOUT_HOST = 800
+
+RANDOM = "the expected numbers are one draw of a random operator"
+NOISE = "it expects NumPy's rounding noise, to 1e-7, where the result is zero"
+HALF = "the tolerance is one float16 step, and the expected result was rounded at other points"
+KNOWN_FAILURES = {
+    "test_attention_4d_causal_fp16": HALF,
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it counts the overhang of ceil_mode as padding, and ONNX Runtime and clinfer do not"
+    ),
+    "test_bernoulli": RANDOM,
+    "test_bernoulli_double": RANDOM,
+    "test_bernoulli_seed": RANDOM,
+    "test_dft_inverse": NOISE,
+    "test_dft_inverse_opset19": NOISE,
+}
+KNOWN_DEVICE_FAILURES = {**KNOWN_FAILURES}
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in load_model_tests(kind="node") if "expanded" not in case.name]
+
+
+def unpacked(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def assert_similar(got, wanted, case):
+    """The runner's own comparison, which by itself cannot take a scalar in a sequence."""
+    if isinstance(wanted, list | tuple):
+        for ours, theirs in zip(got, wanted, strict=True):
+            assert_similar(ours, theirs, case)
+    else:
+        Runner.assert_similar_outputs([unpacked(wanted)], [got], case.rtol, case.atol)
+
+
+def failure(case, backends):
+    try:
+        for inputs, outputs in case.data_sets:
+            got = onnx_backend.run_model(case.model, list(map(unpacked, inputs)), backends=backends)
+            assert_similar(got, outputs, case)
+    except Exception as error:
+        return error
+    return None
+
+
+def assert_only_known(errors, known):
+    failures = {name: " ".join(repr(error).split())[:300] for name, error in errors.items() if error is not None}
+    assert {name: text for name, text in failures.items() if name not in known} == {}
+    assert len(errors) - len(failures) > PASSED_BY_ONNX_RUNTIME
+
+
+def test_node_tests_on_the_reference_back_end(cases):
+    assert_only_known({case.name: failure(case, ["reference"]) for case in cases}, KNOWN_FAILURES)
+
+
+@pytest.mark.slow
+def test_node_tests_on_the_device(cases):
+    errors, without_host = {}, 0
+    for case in cases:
+        errors[case.name] = failure(case, ["fused"])
+        if errors[case.name] is None:
+            without_host += not load_model(case.model.SerializeToString()).host_nodes
+        elif isinstance(errors[case.name], UnsupportedError):
+            errors[case.name] = failure(case, ["fused", "reference"])
+    passed = sum(error is None for error in errors.values())
+    print(f"{passed} of {len(cases)} node tests pass, {without_host} of them with no host layer")
+    assert_only_known(errors, KNOWN_DEVICE_FAILURES)
+    assert without_host >= LEAST_WITHOUT_HOST
+
+
+def test_inputs_by_position_or_name_and_outputs_by_either():
+    x = floats(3)
+    prepared = onnx_backend.prepare(parsed("g (float[3] x) => (float[3] y, float[3] z) { y = Neg(x)  z = Abs(x) }"))
+    with prepared.session:
+        for inputs in x, [x], {"x": x}:
+            outputs = prepared.run(inputs)
+            np.testing.assert_array_equal([outputs[0], outputs["z"]], [-x, abs(x)])
+        with pytest.raises(InputError, match="takes 1 inputs"):
+            prepared.run([x, x])
+        with pytest.raises(OptionError):
+            prepared.run([x], fast=True)
+
+
+def test_run_node_honours_the_operator_set():
+    node, x = onnx.helper.make_node("Softmax", ["x"], ["y"]), floats(2, 3, 4)
+    for version, axes in (11, (1, 2)), (13, 2):
+        (y,) = onnx_backend.run_node(node, [x], opset_version=version, backends=["reference"])
+        np.testing.assert_allclose(y.sum(axes), 1, rtol=1e-6)
+
+
+def test_compatibility_and_devices():
+    assert onnx_backend.is_compatible(one_node("Relu", [floats(2)])[0])
+    assert not onnx_backend.is_compatible(one_node("Frobnicate", [floats(2)])[0])
+    assert onnx_backend.supports_device("CPU")
+    assert not onnx_backend.supports_device("no such device")
