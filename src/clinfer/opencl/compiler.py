@@ -93,10 +93,11 @@ class Compiler:
             pocl.check_linker(self._device)
             self._linker_checked = True
         left = dict(sources)
-        with closing(pocl.compile_in_parallel(self._device, sources, options)) as binaries:
+        cache = self._saving_to()
+        with closing(pocl.compile_in_parallel(self._device, sources, options, saving=cache is not None)) as binaries:
             for key, binary in binaries:
                 if program := self._from_binary(context, binary, sources[key], options):
-                    if cache := self._saving_to():
+                    if cache:
                         cache.store(key, binary)
                     else:
                         self._unsaved.add(key)

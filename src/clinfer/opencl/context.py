@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from clinfer.errors import ClosedError, DeviceError, InputError, OptionError
 from clinfer.opencl.cache import ProgramCache
 from clinfer.opencl.compiler import Compiler
-from clinfer.opencl.device import Device, describe, devices, select_device
+from clinfer.opencl.device import Device, describe, devices, select_device, with_threads
 from clinfer.opencl.driver import Handle, calls, retain, translate
 from clinfer.opencl.memory import CHANNEL_ORDERS, CHANNEL_TYPES, Buffer, Image, PinnedMemory
 from clinfer.opencl.profiling import ProfilingQueue
@@ -33,7 +33,7 @@ class Context:
     def __init__(
         self, device: str | int | Device = "auto", *, threads: int | None = None, cache: CacheOption = "default"
     ) -> None:
-        chosen = _with_threads(select_device(device), threads)
+        chosen = with_threads(select_device(device), threads)
         self._start(chosen, cache, lambda: (cl.Context([chosen.handle]), None))
 
     @classmethod
@@ -245,19 +245,3 @@ class Context:
     def experimenting(self) -> AbstractContextManager[None]:
         """What this thread builds inside the block reaches the disk cache only if it is asked for again outside."""
         return self._compiler.experimenting()
-
-
-def _with_threads(device: Device, threads: int | None) -> Device:
-    if threads is not None and (not isinstance(threads, int) or threads < 0):
-        raise OptionError(f"threads is a whole number, or 0 for all, not {threads!r}")
-    if not threads:
-        return device
-    if device.kind != "cpu":
-        raise OptionError(f"threads applies to CPU devices, and {device} is none")
-    if threads >= device.compute_units:
-        return device
-    with calls:
-        if cl.device_partition_property.EQUALLY not in device.handle.partition_properties:
-            raise OptionError(f"{device} cannot be limited to {threads} threads: its driver has no sub-devices")
-        part = device.handle.create_sub_devices([cl.device_partition_property.EQUALLY, threads])[0]
-        return describe(part, device.index)

@@ -1,5 +1,6 @@
 """Finding OpenCL devices and choosing one."""
 
+import functools
 import re
 import sys
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import Literal
 
 import pyopencl as cl
 
-from clinfer.errors import DeviceError
+from clinfer.errors import DeviceError, OptionError
 from clinfer.opencl.driver import Handle, calls
 
 Kind = Literal["gpu", "cpu", "accelerator"]
@@ -103,6 +104,28 @@ def choose(available: list[Device], spec: str | int) -> Device:
         listing = "; ".join(f"{device.index}: {device}, {device.kind}" for device in available)
         raise DeviceError(f"no OpenCL device fits {spec!r}. The devices are {listing}")
     return max(fitting, key=_merit)
+
+
+def with_threads(device: Device, threads: int | None) -> Device:
+    """The part of a CPU device that uses at most `threads` threads."""
+    if threads is not None and (not isinstance(threads, int) or threads < 0):
+        raise OptionError(f"threads is a whole number, or 0 for all, not {threads!r}")
+    if not threads:
+        return device
+    if device.kind != "cpu":
+        raise OptionError(f"threads applies to CPU devices, and {device} is none")
+    if threads >= device.compute_units:
+        return device
+    with calls:
+        if cl.device_partition_property.EQUALLY not in device.handle.partition_properties:
+            raise OptionError(f"{device} cannot be limited to {threads} threads: its driver has no sub-devices")
+        return describe(_sub_device(device.handle, threads), device.index)
+
+
+@functools.cache
+def _sub_device(whole: Handle, threads: int) -> Handle:
+    # Made once, since PoCL keeps some kilobytes of each one that is released.
+    return whole.create_sub_devices([cl.device_partition_property.EQUALLY, threads])[0]
 
 
 def describe(handle: Handle, index: int) -> Device:

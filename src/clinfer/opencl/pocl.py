@@ -42,11 +42,12 @@ def check_linker(device: Device) -> None:
 
 
 def compile_in_parallel(
-    device: Device, sources: dict[str, str], options: str
+    device: Device, sources: dict[str, str], options: str, saving: bool
 ) -> Generator[tuple[str, bytes], None, None]:
     """Keys and binaries, as they get ready. What is left out, for whatever reason, is the caller's to compile."""
     count = min(len(sources) // _SOURCES_A_WORKER, device.compute_units, _usable_cores(), _MOST_WORKERS)
-    if count < 2 or not _can_use_workers(device):
+    # Making a binary is half as much work again, which two workers win back only if it is wanted anyway.
+    if count < (2 if saving else 3) or not _can_use_workers(device):
         return
     jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
     for key in sorted(sources, key=lambda key: -len(sources[key])):
