@@ -1,0 +1,50 @@
+"""Keeps the tests out of the user's cache, and offers each kind of device."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+import pytest
+
+
+def pytest_configure(config):
+    """Programs and tuning results go to a temporary folder. Only fetched models are kept between runs."""
+    models = platformdirs.user_cache_path("clinfer") / "models"
+    models.mkdir(parents=True, exist_ok=True)
+    scratch, patch = tempfile.TemporaryDirectory(prefix="clinfer-tests-"), pytest.MonkeyPatch()
+    config.add_cleanup(scratch.cleanup)
+    config.add_cleanup(patch.undo)
+    patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(platformdirs.user_cache_path("huggingface"))))
+    patch.setenv("XDG_CACHE_HOME", scratch.name)
+    cache = platformdirs.user_cache_path("clinfer")
+    if not cache.is_relative_to(Path(scratch.name)):
+        raise pytest.UsageError(f"the tests cannot move the cache away from {cache} on this system")
+    cache.mkdir()
+    (cache / "models").symlink_to(models.resolve(), target_is_directory=True)
+
+
+@pytest.fixture(scope="session")
+def context_on():
+    """Gives the one context of "cpu" or "gpu", so that tests share compiled programs. Skips where there is no GPU."""
+    from clinfer.opencl import Context, devices
+
+    opened = {}
+
+    def open_once(kind):
+        if kind == "gpu" and not any(device.kind == "gpu" for device in devices()):
+            pytest.skip("no GPU")
+        if kind not in opened:
+            # Under Oclgrind's wrapper its simulator is the only device.
+            simulated = all(device.is_simulator for device in devices())
+            opened[kind] = Context(0 if simulated else kind, cache=None)
+        return opened[kind]
+
+    yield open_once
+    for context in opened.values():
+        context.close()
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def context(request, context_on):
+    return context_on(request.param)
