@@ -1,0 +1,106 @@
+"""The options that the benchmarks share, and clinfer sessions made from them."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from architectures import ARCHITECTURES
+from checks import Runner
+from model_cache import Feeds
+from models import MODELS
+from report import note
+
+import clinfer
+from clinfer.opencl import Context, Device
+from clinfer.tuning import LEVELS
+
+__all__ = ["CATALOGUE", "Options", "add_tuning", "make_parser", "open_session", "parse", "runner", "tuned", "untuned"]
+
+Options = argparse.Namespace
+
+CATALOGUE = MODELS | ARCHITECTURES
+_ONNX = ["mobilenetv2", "resnet50", "vit", "minilm"]
+_MEDIAPIPE = ["face-detection", "face-landmark", "hand-landmark", "selfie-segmentation"]
+GROUPS = {
+    "onnx": _ONNX,
+    "mediapipe": _MEDIAPIPE,
+    "fp32": [*_ONNX, *_MEDIAPIPE, "resnet8", "vww"],
+    "int8": [name for name in MODELS if name.endswith("-int8")],
+    "set": list(MODELS),
+    "architectures": list(ARCHITECTURES),
+}
+
+
+def make_parser(description: str | None, models: Sequence[str], device: str) -> argparse.ArgumentParser:
+    epilog = f"groups: {', '.join(GROUPS)}. models: {', '.join(CATALOGUE)}."
+    parser = argparse.ArgumentParser(description=description, epilog=epilog)
+    parser.add_argument("--models", nargs="+", default=models, help=f"models or groups (default: {' '.join(models)})")
+    parser.add_argument("--seeded", action="store_true", help="seeded weights for the ONNX models: no download")
+    parser.add_argument("--device", default=device, help=f"as for Session (default: {device})")
+    parser.add_argument("--threads", type=int, help="for a CPU device, and its peers (default: all)")
+    parser.add_argument("--family", help="force a kernel family")
+    return parser
+
+
+def add_tuning(parser: argparse.ArgumentParser, level: str = "rapid") -> None:
+    parser.add_argument("--tuning", choices=["none", *LEVELS], default=level, help=f"(default: {level})")
+    parser.add_argument("--tuning-budget", type=float, metavar="SECONDS", help="for each model and shape")
+    parser.add_argument(
+        "--tuning-file", type=Path, help="keep the results; with `--tuning none`, only use them (default: start afresh)"
+    )
+
+
+def parse(parser: argparse.ArgumentParser) -> tuple[Options, Device]:
+    """The options, with groups of models spelt out, and the device that they select."""
+    options = parser.parse_args()
+    options.models = list(dict.fromkeys(name for given in options.models for name in GROUPS.get(given, [given])))
+    if unknown := [name for name in options.models if name not in CATALOGUE]:
+        parser.error(f"no model or group is named {', '.join(unknown)}")
+    try:
+        with Context(options.device, threads=options.threads) as context:
+            return options, context.device
+    except clinfer.Error as error:
+        parser.error(str(error))
+
+
+def open_session(path: Path, options: Options, **settings: Any) -> clinfer.Session:
+    """With no layer on the host."""
+    return clinfer.Session(
+        path, options.device, backends=["fused"], threads=options.threads, family=options.family, **settings
+    )
+
+
+def untuned(path: Path, options: Options, **settings: Any) -> clinfer.Session:
+    """Blind to whatever the user's own tuning file holds."""
+    with tempfile.TemporaryDirectory() as folder:
+        empty = Path(folder) / "tuning.csv"
+        empty.touch()
+        return open_session(path, options, tuning_file=empty, **settings)
+
+
+def tuned(path: Path, feeds: Feeds, options: Options, **settings: Any) -> tuple[clinfer.Session | None, float | None]:
+    """A session on tuned kernels, if any were asked for, and the seconds from opening the model to its first result."""
+    if options.tuning == "none":
+        stored = options.tuning_file
+        return (open_session(path, options, tuning_file=stored, **settings) if stored else None), None
+    with tempfile.TemporaryDirectory() as folder:
+        file = options.tuning_file or Path(folder) / "tuning.csv"
+        start = time.perf_counter()
+        with open_session(
+            path, options, tuning=options.tuning, tuning_budget=options.tuning_budget, tuning_file=file, **settings
+        ) as session:
+            session.run(feeds)
+            spent = time.perf_counter() - start
+            if session.tuner and session.tuner.postponed:
+                note(f"{path.stem}: the budget left {len(session.tuner.postponed)} kernels untuned")
+        # What is timed is what the next process would get from the file.
+        return open_session(path, options, tuning_file=file, **settings), spent
+
+
+def runner(session: clinfer.Session, feeds: Feeds) -> Runner:
+    return lambda: list(session.run(feeds).values())

@@ -1,0 +1,91 @@
+"""PyTorch on an NVIDIA GPU: as most people run it, and at its best."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+
+import torch
+from checks import Outputs, Runner
+from model_cache import Feeds
+from torch import Tensor, nn
+
+__all__ = ["Replay", "configure", "eager", "optimised", "plain"]
+
+DEVICE = "cuda"
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
+
+
+def configure() -> None:
+    if not torch.cuda.is_available():
+        raise RuntimeError("PyTorch sees no CUDA device")
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    # TF32 keeps 10 bits of each factor, so it is not fp32 arithmetic.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def plain(module: nn.Module, precision: str) -> nn.Module:
+    return copy.deepcopy(module).to(DEVICE, DTYPES[precision])
+
+
+def optimised(module: nn.Module, precision: str) -> nn.Module:
+    """With each batch norm folded into the convolution declared just before it, and channels last for fp16."""
+    module = copy.deepcopy(module)
+    for parent in list(module.modules()):
+        for (first, convolution), (second, norm) in itertools.pairwise(list(parent.named_children())):
+            if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                setattr(parent, first, nn.utils.fuse_conv_bn_eval(convolution, norm))
+                setattr(parent, second, nn.Identity())
+    module = module.to(DEVICE, DTYPES[precision])
+    return module.to(memory_format=torch.channels_last) if precision == "fp16" else module
+
+
+def eager(module: nn.Module, feeds: Feeds, precision: str) -> Runner:
+    def run() -> Outputs:
+        inputs = [_cast(torch.from_numpy(array).to(DEVICE), precision) for array in feeds.values()]
+        return [module(*inputs).float().cpu().numpy()]
+
+    return run
+
+
+class Replay:
+    """A module captured as a CUDA graph. Casts and changes of layout are inside the graph."""
+
+    def __init__(self, module: nn.Module, feeds: Feeds, precision: str) -> None:
+        self._module, self._precision = module, precision  # The graph holds only the weights' addresses.
+        self._arrays = list(feeds.values())
+        self._inputs = [torch.from_numpy(array).to(DEVICE, copy=True) for array in self._arrays]
+        torch.cuda.synchronize()
+        # cuDNN autotunes in these runs, which it cannot do during capture.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                self._forward()
+        torch.cuda.synchronize()
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self._output = self._forward()
+
+    def _forward(self) -> Tensor:
+        layout = torch.channels_last if self._precision == "fp16" else torch.contiguous_format
+        inputs = [
+            each.to(DTYPES[self._precision], memory_format=layout) if each.ndim == 4 else _cast(each, self._precision)
+            for each in self._inputs
+        ]
+        output: Tensor = self._module(*inputs)
+        return output.float()
+
+    def __call__(self) -> Outputs:
+        for tensor, array in zip(self._inputs, self._arrays, strict=True):
+            tensor.copy_(torch.from_numpy(array), non_blocking=True)
+        self._graph.replay()
+        return [self._output.cpu().numpy()]
+
+    def resident(self) -> None:
+        self._graph.replay()
+        torch.cuda.synchronize()
+
+
+def _cast(tensor: Tensor, precision: str) -> Tensor:
+    return tensor.to(DTYPES[precision]) if tensor.is_floating_point() else tensor
