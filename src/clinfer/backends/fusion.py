@@ -110,9 +110,10 @@ class _Fusion:
         return self._cost_of(node) <= (COSTLIEST if len(readers) == 1 else CHEAP) or self._is_view(node)
 
     def _is_view(self, tensor: Tensor) -> bool:
+        """Whether it only re-indexes something in memory."""
         for _ in range(COSTLIEST):
             if tensor.op not in _VIEWS:
-                return tensor not in self.cost
+                return False
             tensor = tensor.inputs[0]
             if tensor not in self.cost:
                 return True

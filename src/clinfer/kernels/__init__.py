@@ -9,9 +9,12 @@ from clinfer.kernels.templates.direct import Direct
 from clinfer.kernels.templates.line import Line
 from clinfer.kernels.templates.map import Map
 from clinfer.kernels.templates.reduction import Reduction
+from clinfer.kernels.templates.tensor import Tensor
+from clinfer.kernels.templates.tensor_attention import TensorAttention
 from clinfer.kernels.templates.tiled import Tiled
 from clinfer.kernels.templates.tiled_attention import TiledAttention
 from clinfer.kernels.templates.window import Window
+from clinfer.kernels.varying import divides
 from clinfer.kernels.writer import KernelCode, KernelWriter
 
 __all__ = [
@@ -40,9 +43,27 @@ def template_for(computation: Computation, target: Target) -> type[Schedule]:
     step = computation.main
     if step.op == "conv" and step.attr("groups") > 1 and computation.operands[1].shape[-2] == 1:
         return Window
+    if target.family == "nvidia" and _suits_tensor_cores(computation):
+        return TensorAttention if step.op == "attention" else Tensor
     if step.op == "attention":
         return BlockedAttention if target.cpu else TiledAttention
     return _CONTRACTIONS[target.family] if step.op in ("conv", "matmul") else _OTHERS.get(step.op, Map)
+
+
+def _suits_tensor_cores(computation: Computation) -> bool:
+    """They round their operands to half precision, so those must have been stored in it. Pictures may be rounded."""
+
+    def stored_as(number: int) -> set[str]:
+        step = computation.steps[number]
+        return {step.attr("stored")} if step.op in ("input", "weights") else set().union(*map(stored_as, step.inputs))
+
+    step, operands = computation.main, computation.operands
+    if step.op not in ("conv", "matmul", "attention") or step.dtype not in ("float16", "float32"):
+        return False
+    if step.op == "attention" and not all(divides(16, each.shape[-1]) for each in (operands[0], step)):
+        return False
+    picture = step.op == "conv" and operands[0].shape[-1] in (1, 3, 4)
+    return all("float16" in stored_as(number) for number in step.inputs[picture:3])
 
 
 def widest_head(target: Target) -> int:

@@ -32,7 +32,7 @@ _FLOAT = {
     "pow": "pow({a}, {b})",
     "atan2": "atan2({a}, {b})",
 }
-_KEEPING_NAN = {"max": "({a} < {b}) | ({b} != {b}) ? {b} : {a}", "min": "({a} > {b}) | ({b} != {b}) ? {b} : {a}"}
+_KEEPING_NAN = {"max": "(({a} < {b}) | ({b} != {b})) ? {b} : {a}", "min": "(({a} > {b}) | ({b} != {b})) ? {b} : {a}"}
 _FLOAT_ON_CPU = {
     "exp": "exp_{type}({a})",
     "tanh": "tanh_{type}({a})",

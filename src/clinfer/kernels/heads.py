@@ -1,10 +1,15 @@
 """The operands of attention, by head, query, key and feature."""
 
+from collections.abc import Callable
+
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.index import Index, Position, unflatten, variable
+from clinfer.kernels.index import Index, Position, unflatten, variable, vector
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.values import Value, literal
-from clinfer.kernels.varying import product, typical
+from clinfer.kernels.values import BYTES, Memory, Value, literal
+from clinfer.kernels.varying import Size, product, typical, widest
+from clinfer.kernels.writer import KernelWriter, unrolled
+
+Reader = Callable[[Scope, Index, Index], Value]
 
 
 class Heads:
@@ -38,6 +43,30 @@ class Heads:
     def normalised(self, weighted: str, total: str, vector: str) -> str:
         quotient = f"{weighted} / {total}"
         return f"{total} > 0.0f ? {quotient} : ({vector})(0.0f)" if self.guarded else quotient
+
+    def copy(
+        self,
+        kernel: KernelWriter,
+        items: int,
+        tile: Memory,
+        stride: int,
+        count: int,
+        first: Index,
+        extent: Size,
+        features: int,
+        read: Reader,
+    ) -> str:
+        """A work-group fills `count` rows of a tile, with zeros past the end of either axis."""
+        scope, padded = kernel.scope(widest(features, 16 // BYTES[tile.stored])), features + -features % 4
+        vectors = count * padded // scope.lanes
+        turns = -(-vectors // items)
+        at = variable("turn", turns) * items * scope.lanes + vector("item", items, scope.lanes)
+        row, feature = at.divide(padded)
+        row_tests, safe_row = scope.checked(first + row, extent)
+        tests, safe_feature = scope.checked(feature, features)
+        value = scope.either(row_tests + tests, read(scope, safe_row, safe_feature), literal(0, "float"))
+        scope.store(tile, row * stride + feature, value)
+        return f"{unrolled('turn', turns)} if ({row} < {count}) {{\n{scope}\n}}"
 
     def _read(self, scope: Scope, operand: int, row: Index, column: Index) -> Value:
         return scope.read_broadcast(self._step.inputs[operand], (*self._head, row, column))

@@ -2,9 +2,22 @@
 
 import re
 
-# $T is the type that the name ends with, $S its scalar, and $I and $L the int and long types with its lanes.
+from clinfer.kernels.ptx import PTX_FUNCTIONS
+
+# $T is the type that the name ends with, $S its scalar, $N its lanes, and $I and $L the int and long types with them.
 _DEFINITIONS = {
     "loose": "typedef $T loose_$T __attribute__((aligned(sizeof($S))));",
+    "widened": """
+        // Through a register, so that memory is read in one access and not one a lane.
+        static inline $T widened_$T(ushort$N bits) {
+            return vload_half$N(0, (const half*)&bits);
+        }""",
+    "halved": """
+        static inline ushort$N halved_$T($T x) {
+            ushort$N bits;
+            vstore_half$N(x, 0, (half*)&bits);
+            return bits;
+        }""",
     "exp": """
         // 2^n * e^r with |r| <= ln(2) / 2. The power is applied in two halves, to overflow and vanish where exp does.
         static inline $T exp_$T($T x) {
@@ -81,10 +94,10 @@ def definitions(code: str) -> list[str]:
         for use in _NAME.findall(text):
             if use != itself and use not in found:
                 name, scalar, lanes = use
-                definition = _DEFINITIONS[name].replace("$T", scalar + lanes).replace("$S", scalar)
+                definition = _DEFINITIONS[name].replace("$T", scalar + lanes).replace("$S", scalar).replace("$N", lanes)
                 definition = definition.replace("$I", "int" + lanes).replace("$L", "long" + lanes)
                 visit(definition, use)
                 found[use] = definition
 
     visit(code, ())
-    return list(found.values())
+    return [*found.values(), *(text for name, text in PTX_FUNCTIONS.items() if f"{name}(" in code)]

@@ -6,7 +6,7 @@ from clinfer.kernels.packing import Panels
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.templates.window import read_under_window
 from clinfer.kernels.values import BYTES, COMPUTED_AS, Value, literal
-from clinfer.kernels.varying import Size, present, product, typical
+from clinfer.kernels.varying import Size, present, product, typical, widest
 from clinfer.kernels.writer import KernelWriter
 
 
@@ -34,6 +34,7 @@ class Product:
             self.batch, self.rows = product(step.shape[: self._split]), product(step.shape[self._split : -1])
             self.columns, self.depth, self.run = step.shape[-1], left.shape[-1], left.shape[-1]
         self._right = right
+        self.run_lanes = widest(self.run, 16)
         only_here = sum(each.inputs.count(step.inputs[1]) for each in computation.steps) == 1
         fixed = all(isinstance(extent, int) for extent in right.shape)
         self.packable = right.op == "weights" and only_here and fixed

@@ -89,15 +89,20 @@ class Memory(NamedTuple):
     def _place(self, offset: str, lanes: int, aligned: bool, const: str = "") -> str:
         if lanes == 1:
             return f"{self.name}[{offset}]"
-        pointee = ("" if aligned else "loose_") + vector_type(self.stored, lanes)
+        pointee = ("" if aligned else "loose_") + vector_type("ushort" if self.stored == "half" else self.stored, lanes)
         return f"*({self.space} {const}{pointee}*)({self.pointer(offset)})"
 
     def load(self, offset: str, lanes: int, aligned: bool) -> Value:
+        place = self._place(offset, lanes, aligned, "const ")
         if self.stored != "half":
-            return Value(self._place(offset, lanes, aligned, "const "), self.stored, lanes)
-        return Value(f"vload_{vector_type('half', lanes)}(0, {self.pointer(offset)})", "float", lanes)
+            return Value(place, self.stored, lanes)
+        text = f"vload_half({offset}, {self.name})" if lanes == 1 else f"widened_float{lanes}({place})"
+        return Value(text, "float", lanes)
 
     def store(self, offset: str, value: Value, aligned: bool) -> str:
+        place = self._place(offset, value.lanes, aligned)
         if self.stored != "half":
-            return f"{self._place(offset, value.lanes, aligned)} = {value.converted(self.stored)};"
-        return f"vstore_{vector_type('half', value.lanes)}({value}, 0, {self.pointer(offset)});"
+            return f"{place} = {value.converted(self.stored)};"
+        if value.lanes == 1:
+            return f"vstore_half({value}, {offset}, {self.name});"
+        return f"{place} = halved_{value.type}({value});"

@@ -47,7 +47,9 @@ def fuse_attention(graph: Graph, widest_head: int) -> Graph:
             others = [new[each] for each in mask.inputs if each not in inner]
             if len(others) != len(mask.inputs) - 1:
                 return None
-            if mask.op == "add":
+            if mask.op == "reshape":
+                bias = bias and _regrouped(b, bias, mask)
+            elif mask.op == "add":
                 bias = others[0] if bias is None else b.add(bias, others[0])
             else:
                 bias = b.apply("where", *((bias or 0) if each in inner else new[each] for each in mask.inputs))
@@ -55,6 +57,14 @@ def fuse_attention(graph: Graph, widest_head: int) -> Graph:
         return b.node("attention", [new[query], new[key], new[value], bias], scale=scale, guarded=guarded)
 
     return rewrite(graph, fuse)
+
+
+def _regrouped(b: Builder, bias: Tensor, reshape: Tensor) -> Tensor:
+    """The bias of scores whose heads are regrouped, as they are around the mask of shifted windows."""
+    square = bias.shape[-2:]
+    if set(bias.shape[:-2]) <= {1}:
+        return b.reshape(bias, (1,) * (reshape.rank - 2) + square)
+    return b.reshape(b.broadcast(bias, reshape.inputs[0].shape[:-2] + square), reshape.shape[:-2] + square)
 
 
 def _zeroes_nan(node: Tensor) -> bool:
@@ -66,7 +76,9 @@ def _zeroes_nan(node: Tensor) -> bool:
 
 
 def _masking(node: Tensor) -> Tensor | None:
-    """The scores, if the node only masks them."""
+    """The scores, if the node only masks them or regroups their heads."""
+    if _keeps_squares(node):
+        return node.inputs[0]
     if node.op == "add":
         candidates = list(node.inputs)
     elif node.op == "where":
@@ -77,8 +89,14 @@ def _masking(node: Tensor) -> Tensor | None:
     return next((each for each in candidates if each.shape == node.shape and _leads_to_product(each)), None)
 
 
+def _keeps_squares(node: Tensor) -> bool:
+    return node.op == "reshape" and node.shape[-2:] == node.inputs[0].shape[-2:]
+
+
 def _leads_to_product(node: Tensor, steps: int = 4) -> bool:
     if node.op == "matmul":
         return True
+    if _keeps_squares(node):
+        return _leads_to_product(node.inputs[0], steps)
     followed = steps > 0 and node.op in ("add", "mul", "div", "where")
     return followed and any(_leads_to_product(each, steps - 1) for each in node.inputs if each.shape == node.shape)

@@ -54,22 +54,30 @@ def _permuted(name: str, value: Any, order: Shape, back: Shape) -> Any:
 
 
 def _through_reshape(b: Builder, x: Tensor, shape: Shape) -> Tensor | None:
-    """Possible when the axes that merge are neighbours before the transpose too."""
+    """Possible when the axes that merge are neighbours before the transpose too.
+
+    If they are neighbours in another order, as in a channel shuffle, that part of the transpose stays behind.
+    """
     source, order = x.inputs[0], x.attrs["order"]
     filled = [axis for axis in range(source.rank) if source.shape[axis] != 1]
     remaining = [filled.index(axis) for axis in order if axis in filled]
-    places: list[int] = []
+    runs: list[list[int]] = [[]]
+    run_of: list[list[int]] = []
     taken = made = 1
-    run: list[int] = []
     for extent in shape:
         if taken == made and extent != 1:
-            run = []
+            runs.append([])
         made *= extent
         while taken < made:
-            run.append(remaining.pop(0))
-            taken *= source.shape[filled[run[-1]]]
-            if run[-1] != run[0] + len(run) - 1:
-                return None
-        places.append(run[0] if run else -1)
-    stored = sorted(range(len(shape)), key=places.__getitem__)
+            runs[-1].append(remaining.pop(0))
+            taken *= source.shape[filled[runs[-1][-1]]]
+        run_of.append(runs[-1])
+    if any(max(run) - min(run) >= len(run) for run in runs[1:]):
+        return None
+    stored = sorted(range(len(shape)), key=run_of.__getitem__)
+    within = [axis for run in sorted(runs) for axis in run]
+    if within != sorted(within):
+        if runs == sorted(runs):
+            return None
+        source = b.transpose(b.reshape(source, (source.shape[axis] for axis in filled)), within)
     return b.transpose(b.reshape(source, (shape[axis] for axis in stored)), _inverse(stored))

@@ -34,8 +34,9 @@ def halvable(graph: Graph, kept_layers: Collection[str], fits: Callable[[Constan
         if any(layer.name in kept_layers for layer in node.layers):
             kept.update((node, *node.inputs))
             kept.update(each.inputs[0] for each in node.inputs if each.op == "reshape")
-    small_constants = {node for node in graph.nodes if node.constant is not None and node.size <= SMALL}
-    return {node for node in graph.nodes if node.dtype == np.float32} - large - exact - kept - small_constants
+    # Nothing is saved on these, and a lone number is often a scale that is too tiny for half precision.
+    small = {node for node in graph.nodes if node.size <= (1 if node.constant is None else SMALL)}
+    return {node for node in graph.nodes if node.dtype == np.float32} - large - exact - kept - small
 
 
 def _passes_values_on(node: Tensor) -> bool:

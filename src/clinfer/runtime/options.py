@@ -32,11 +32,14 @@ def target_for(device: Device, family: str | None = None) -> Target:
     cpu = family == "cpu"
     # Whatever a device allows, a kernel's own limit can be lower. All accept 256 for kernels like ours.
     items = min(device.max_group_size, device.max_item_sizes[0], 512 if device.compute_capability else 256)
+    local_memory = device.local_memory if cpu else min(device.local_memory, 64 << 10)
+    if family == "nvidia" and device.compute_capability == (9, 0):
+        local_memory = 200 << 10  # Hopper builds and runs this much, though it reports 48 KiB.
     return Target(
         family=family,
         compute_units=device.compute_units,
         max_group_size=items,
-        local_memory=device.local_memory if cpu else min(device.local_memory, 64 << 10),
+        local_memory=local_memory,
         lanes=min(max(device.vector_width, 4), 16) if cpu else 4,
         doubles="cl_khr_fp64" in device.extensions,
     )

@@ -1,20 +1,17 @@
 """Attention on a GPU: a tile of queries meets the keys a tile at a time, under a running softmax."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.heads import Heads
+from clinfer.kernels.heads import Heads, Reader
 from clinfer.kernels.index import ZERO, Index, variable, vector
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
-from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
-from clinfer.kernels.values import Memory, Value, literal, vector_type
+from clinfer.kernels.values import Memory, Value, vector_type
 from clinfer.kernels.varying import Size, blocks, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
-
-_Reader = Callable[[Scope, Index, Index], Value]
 
 
 @dataclass(frozen=True)
@@ -65,8 +62,10 @@ class TiledAttention(Schedule):
         column = variable("j", self.keys) * self.across + variable("x", self.across)
         query, key = first_query + row, first_key + column
 
-        def copy(name: str, count: int, first: Index, extent: Size, features: int, read: _Reader) -> str:
-            return self._copy(kernel, Memory(name, "float", "__local"), stride, count, first, extent, features, read)
+        def copy(name: str, count: int, first: Index, extent: Size, features: int, read: Reader) -> str:
+            return heads.copy(
+                kernel, self.items, Memory(name, "float", "__local"), stride, count, first, extent, features, read
+            )
 
         biased = kernel.scope()
         bias = heads.bias(biased, biased.clamped(query, heads.queries), biased.clamped(key, heads.keys))
@@ -153,32 +152,3 @@ class TiledAttention(Schedule):
                 }}
             }}"""
         return kernel.finish(body, (heads.count * tiles,), (self.items,))
-
-    def _copy(
-        self,
-        kernel: KernelWriter,
-        tile: Memory,
-        stride: int,
-        count: int,
-        first: Index,
-        extent: Size,
-        features: int,
-        read: _Reader,
-    ) -> str:
-        """Fills `count` rows of a tile, with zeros past the end of either axis."""
-        scope, padded = kernel.scope(widest(features, 4)), features + -features % 4
-        vectors = count * padded // scope.lanes
-        row, feature = vector("at", vectors, scope.lanes).divide(padded)
-        (row_tests, safe_row), (tests, safe_feature) = (
-            scope.checked(first + row, extent),
-            scope.checked(feature, features),
-        )
-        value = scope.either(row_tests + tests, read(scope, safe_row, safe_feature), literal(0, "float"))
-        scope.store(tile, row * stride + feature, value)
-        return f"""
-            {unrolled("turn", -(-vectors // self.items))} {{
-                const int at = turn * {self.items} + item;
-                if (at < {vectors}) {{
-                    {scope}
-                }}
-            }}"""

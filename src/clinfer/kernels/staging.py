@@ -1,0 +1,215 @@
+"""Streams the tiles of a contraction's operands through local memory, some steps ahead of the arithmetic."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from clinfer.kernels.index import ZERO, Index, variable, vector
+from clinfer.kernels.product import Product
+from clinfer.kernels.scope import Scope
+from clinfer.kernels.values import BYTES, Memory, Value, vector_type
+from clinfer.kernels.varying import blocks, widest
+from clinfer.kernels.writer import KernelWriter, unrolled
+
+_VIEWS = ("reshape", "transpose", "slice", "broadcast")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A work-group of `items` computes `height` × `width` results, `step` of the sum at a time."""
+
+    height: int
+    width: int
+    step: int
+    items: int
+    stages: int
+    slices: int
+    stored: str
+    """The type of the tiles' elements."""
+
+    @property
+    def left_stride(self) -> int:
+        """Padded by 16 bytes, so that rows start in different banks."""
+        return self.step + max(16 // BYTES[self.stored], 4)
+
+    @property
+    def right_stride(self) -> int:
+        return self.width + 8 * (self.stored == "half")
+
+    @property
+    def sums_stride(self) -> int:
+        return self.width + 8 * (self.stored == "half")
+
+    @property
+    def stage(self) -> int:
+        return self.height * self.left_stride + self.step * self.right_stride
+
+    @property
+    def gathers_sums(self) -> bool:
+        """Whether the results pass through local memory too, to be summed over slices or put in order."""
+        return self.slices > 1 or self.stored == "half"
+
+    @property
+    def nbytes(self) -> int:
+        sums = self.slices * self.height * self.sums_stride * max(BYTES[self.stored], 4)
+        return max(self.stages * self.stage * BYTES[self.stored], self.gathers_sums * sums)
+
+
+class _Locator(Scope):
+    """Finds where a value lies in memory, without loading it."""
+
+    def __init__(self, writer: KernelWriter, lanes: int) -> None:
+        super().__init__(writer, lanes)
+        self.found: tuple[Memory, Index | None] | None = None
+        self.conditions: list[str] = []
+
+    def load(self, memory: Memory, offset: Index) -> Value:
+        self.found = memory, offset.first_lane()
+        return Value("located", "float" if memory.stored == "half" else memory.stored, self.lanes)
+
+    def either(self, conditions: Iterable[str], value: Value, otherwise: Value) -> Value:
+        self.conditions += conditions
+        return value
+
+
+class Staging:
+    """Kernels get the variables `item`, `batch`, `row_group` and `panel`, and in the loop `left` and `right`."""
+
+    def __init__(self, kernel: KernelWriter, tiling: Tiling) -> None:
+        self.kernel, self.tiling, self.product = kernel, tiling, Product(kernel.computation)
+        product = self.product
+        self._row_groups, self._panels = blocks(product.rows, tiling.height), blocks(product.columns, tiling.width)
+        self._steps = blocks(product.depth, tiling.step)
+        self._batch, self._panel = variable("batch", product.batch), variable("panel", self._panels)
+        self._first_row = variable("row_group", self._row_groups) * tiling.height
+        self._first_k = variable("step", self._steps) * tiling.step
+        self._held: list[str] = []
+        self._fetches: list[str] = []
+        self._stashes: list[str] = []
+        self.groups = product.batch * self._row_groups * self._panels
+
+    def head(self) -> str:
+        return f"""
+            __local uint4 shared[{-(-self.tiling.nbytes // 16)}] __attribute__((aligned(128)));
+            const int item = get_local_id(0), group = get_group_id(0), batch = group / {self._row_groups * self._panels};
+            const int panel = group % {self._panels}, row_group = group / {self._panels} % {self._row_groups};"""
+
+    def loop(self, multiply: str) -> str:
+        tiling, product, (left, right) = self.tiling, self.product, self.product.step.inputs
+        most = max(16 // BYTES[tiling.stored], 4)
+        if product.packable:
+            product.pack(self.kernel, tiling.width, tiling.step)
+        self._copy("left", left, tiling.height, tiling.step, tiling.left_stride, widest(product.run, most), self._left)
+        lanes = most if product.packable else widest(product.columns, most)
+        self._copy("right", right, tiling.step, tiling.width, tiling.right_stride, lanes, self._right)
+
+        ahead, asynchronous = tiling.stages - 1, len(self._held) < 2
+        held, fetches, stashes = map("\n".join, (self._held, self._fetches, self._stashes))
+        return f"""
+            {held}
+            for (int step = 0; step < {self._steps + ahead}; step++) {{
+                {f'__asm__ volatile("cp.async.wait_group {ahead - 1};" ::: "memory");' * asynchronous}
+                barrier(CLK_LOCAL_MEM_FENCE);
+                {self._tiles("next_", "step")}
+                if (step < {self._steps}) {{
+                    {fetches}
+                }}
+                {'__asm__ volatile("cp.async.commit_group;" ::: "memory");' * asynchronous}
+                if (step >= {ahead}) {{
+                    {self._tiles("", "(step + 1)")}
+                    {multiply}
+                }}
+                if (step < {self._steps}) {{
+                    {stashes}
+                }}
+            }}"""
+
+    def _tiles(self, prefix: str, step: str) -> str:
+        tiling, pointer = self.tiling, f"__local {self.tiling.stored}*"
+        return f"""
+            {pointer} const {prefix}left = ({pointer})shared + {step} % {tiling.stages} * {tiling.stage};
+            {pointer} const {prefix}right = {prefix}left + {tiling.height * tiling.left_stride};"""
+
+    def _left(self, scope: Scope, row: Index, k: Index) -> Value:
+        product = self.product
+        tests, safe_k = scope.checked(self._first_k + k, product.depth)
+        value = product.left(scope, self._batch, scope.clamped(self._first_row + row, product.rows), safe_k)
+        return scope.either(tests, value, product.zero)
+
+    def _right(self, scope: Scope, k: Index, column: Index) -> Value:
+        product = self.product
+        if product.packable:
+            return product.packed(scope, self._batch, self._panel, self._first_k + k, column)
+        tests, safe_k = scope.checked(self._first_k + k, product.depth)
+        safe_column = scope.clamped(self._panel * self.tiling.width + column, product.columns)
+        return scope.either(tests, product.right(scope, self._batch, safe_k, safe_column), product.zero)
+
+    def _copy(
+        self,
+        name: str,
+        operand: int,
+        rows: int,
+        columns: int,
+        stride: int,
+        lanes: int,
+        read: Callable[[Scope, Index, Index], Value],
+    ) -> None:
+        """Deals a tile's vectors to the work-items. NVIDIA copies plain memory without passing through registers."""
+        items, vectors = self.tiling.items, rows * columns // lanes
+        turns = -(-vectors // items)
+        loop = unrolled("turn", turns) + f" if (turn * {items} + item < {vectors})" * (vectors % items != 0)
+        row, column = (variable("turn", turns) * items * lanes + vector("item", items, lanes)).divide(columns)
+        tile, offset = Memory(f"next_{name}", self.tiling.stored, "__local"), row * stride + column
+        nbytes = lanes * BYTES[tile.stored]
+
+        if self.kernel.target.family == "nvidia" and nbytes in (4, 8, 16) and lanes > 1 and self._is_view(operand):
+            locator = _Locator(self.kernel, lanes)
+            read(locator, row, column)
+            source, start = locator.found or (tile, None)
+            if start is not None and start.multiple_of(lanes) and source.stored == tile.stored:
+                target, present = tile.pointer(str(offset.with_lane(ZERO))), " & ".join(locator.conditions) or "1"
+                copy = f"copy_async{nbytes}({target}, {source.pointer(str(start))}, {present});"
+                self._fetches.append(f"{loop} {{\n{locator}\n{copy}\n}}")
+                return
+        fetch, stash = self.kernel.scope(lanes), self.kernel.scope(lanes)
+        value = read(fetch, row, column).spread(lanes)
+        held = value._replace(text=f"held_{name}[turn]")
+        stash.store(tile, offset, held)
+        self._held.append(f"{held.type} held_{name}[{turns}];")
+        self._fetches.append(f"{loop} {{\n{fetch}\n{held} = {value};\n}}")
+        self._stashes.append(f"{loop} {{\n{stash}\n}}")
+
+    def _is_view(self, number: int) -> bool:
+        step = self.kernel.computation.steps[number]
+        return self._is_view(step.inputs[0]) if step.op in _VIEWS else step.op in ("input", "weights")
+
+    def store(self, row: Index, column: Index, total: Value) -> str:
+        """The fused tail for one vector of the tile."""
+        product = self.product
+        row, column = self._first_row + row, self._panel * self.tiling.width + column
+        return f"""
+            if ({row} < {product.rows} && {column.with_lane(ZERO)} < {product.columns}) {{
+                {self.kernel.scope(total.lanes).finish(product.result(self._batch, row, column), total)}
+            }}"""
+
+    def store_gathered(self, deposit: str) -> str:
+        """`deposit` puts a work-item's results into `sums`, as [slice][row][column]."""
+        tiling, scalar = self.tiling, self.product.scalar
+        area = tiling.height * tiling.width
+        lanes = widest(self.product.columns, 4 if area >= 2 * tiling.items else 1)
+        turns = -(-area // lanes // tiling.items)
+        row, column = (variable("turn", turns) * tiling.items * lanes + vector("item", tiling.items, lanes)).divide(
+            tiling.width
+        )
+        offset = (variable("each", tiling.slices) * tiling.height + row) * tiling.sums_stride + column.with_lane(ZERO)
+        return f"""
+            __local {scalar}* const sums = (__local {scalar}*)shared;
+            barrier(CLK_LOCAL_MEM_FENCE);
+            {deposit}
+            barrier(CLK_LOCAL_MEM_FENCE);
+            #pragma unroll 4
+            for (int turn = 0; turn < {turns}; turn++) {{
+                {f"if ({row} >= {tiling.height}) break;" * (area // lanes % tiling.items != 0)}
+                {vector_type(scalar, lanes)} sum = 0;
+                {unrolled("each", tiling.slices)} sum += {Memory("sums", scalar, "__local").load(str(offset), lanes, True)};
+                {self.store(row, column, Value("sum", scalar, lanes))}
+            }}"""

@@ -1,0 +1,78 @@
+"""A half-precision contraction on NVIDIA's tensor cores, summed in single precision."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from clinfer.kernels.estimate import Staged, Work
+from clinfer.kernels.staging import Staging, Tiling
+from clinfer.kernels.target import Target
+from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+
+
+@dataclass(frozen=True)
+class Tensor(Staged):
+    """A warp sums `rows` × `vectors` squares of 16, and a work-group is `down` × `across` × `slices` warps."""
+
+    name = "tensor"
+
+    @property
+    def items(self) -> int:
+        return 32 * self.down * self.across * self.slices
+
+    def tiling(self, scalar: str) -> Tiling:
+        height, width = 16 * self.rows * self.down, 16 * self.vectors * self.across
+        return Tiling(height, width, self.depth * self.slices, self.items, self.stages, self.slices, "half")
+
+    def is_sound(self) -> bool:
+        return self.depth % 16 == 0 and self.rows * self.vectors <= 16
+
+    @classmethod
+    def ranges(cls, target: Target) -> Mapping[str, Sequence[int]]:
+        sides = (1, 2, 4)
+        return {
+            "slices": (1, 2, 4, 8),
+            "depth": (16, 32, 64),
+            "stages": (2, 3, 4),
+            "rows": sides,
+            "vectors": (1, 2, 3, 4),
+            "down": (*sides, 8),
+            "across": sides,
+        }
+
+    def work(self) -> Work:
+        squares, loads = self.rows * self.vectors, self.depth / 16 * (self.rows + self.vectors)
+        return Work(self.depth / 16 * squares * 8, loads, 8 * squares, 4 * self.rows + 8)
+
+    def write(self, kernel: KernelWriter) -> KernelCode:
+        staging = Staging(kernel, self.tiling("half"))
+        tiling, each_row, each_vector = staging.tiling, unrolled("i", self.rows), unrolled("j", self.vectors)
+        multiply = f"""
+            {unrolled("part", self.depth // 16)} {{
+                const int k = slice * {self.depth} + part * 16;
+                uint4 a[{self.rows}];
+                {each_row} a[i] = load_square(left + (y + i * 16 + line) * {tiling.left_stride} + k + side);
+                {each_vector} {{
+                    const uint4 b = load_square_turned(right + (k + line) * {tiling.right_stride} + x + j * 16 + side);
+                    {each_row} {{
+                        total[i][2 * j] = multiply_squares(a[i], b.lo, total[i][2 * j]);
+                        total[i][2 * j + 1] = multiply_squares(a[i], b.hi, total[i][2 * j + 1]);
+                    }}
+                }}
+            }}"""
+        deposit = f"""
+            {each_row} {{
+                {unrolled("j", 2 * self.vectors)} {{
+                    const int row = slice * {tiling.height} + y + i * 16 + thread / 4, column = x + j * 8 + thread % 4 * 2;
+                    *(__local float2*)(sums + row * {tiling.sums_stride} + column) = total[i][j].lo;
+                    *(__local float2*)(sums + (row + 8) * {tiling.sums_stride} + column) = total[i][j].hi;
+                }}
+            }}"""
+        body = f"""
+            {staging.head()}
+            const int warp = item / 32, thread = item % 32, line = thread % 16, side = thread / 16 * 8;
+            const int x = warp % {self.across} * {16 * self.vectors}, y = warp / {self.across} % {self.down} * {16 * self.rows};
+            const int slice = warp / {self.across * self.down};
+            float4 total[{self.rows}][{2 * self.vectors}] = {{0}};
+            {staging.loop(multiply)}
+            {staging.store_gathered(deposit)}"""
+        return kernel.finish(body, (staging.groups,), (self.items,))
