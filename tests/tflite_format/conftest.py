@@ -1,22 +1,33 @@
+"""Each fixture gives a function from a model and its inputs to the outputs in order."""
+
+import functools
+
 import pytest
-from onnx_format import stage_driver
 
-from clinfer.formats import load_model
-
-
-def _run(model, feeds, signature=None, half=False):
-    stage_driver.load_model = lambda s: load_model(s, signature)
-    try:
-        return stage_driver.run_model(model, feeds)
-    finally:
-        stage_driver.load_model = load_model
+from clinfer import Session
+from clinfer.opencl import Context
 
 
-@pytest.fixture
-def run():
-    return _run
+@pytest.fixture(scope="session")
+def context():
+    with Context() as opened:
+        yield opened
 
 
-@pytest.fixture
-def run_each_way():
-    return _run
+def _run(request, model, feeds, signature=None, half=False):
+    """`half` asks for fp16 where there is a device."""
+    on_device = {}
+    if request.param != "reference":
+        on_device = {"device": request.getfixturevalue("context"), "precision": "fp16" if half else "fp32"}
+    with Session(model, backends=[request.param], signature=signature, **on_device) as session:
+        return list(session.run(feeds).values())
+
+
+@pytest.fixture(params=["reference", pytest.param("fused", marks=pytest.mark.slow)])
+def run(request):
+    return functools.partial(_run, request)
+
+
+@pytest.fixture(params=["reference", "fused", pytest.param("layered", marks=pytest.mark.slow)])
+def run_each_way(request):
+    return functools.partial(_run, request)
