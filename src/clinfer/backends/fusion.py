@@ -107,7 +107,10 @@ class _Fusion:
             return False
         if not self.across_layers and node.op != "transpose" and any(each.layers != node.layers for each in readers):
             return False
-        return self._cost_of(node) <= (COSTLIEST if len(readers) == 1 else CHEAP) or self._is_view(node)
+        # A norm reads its input twice, but from one kernel.
+        normalised = len(readers) == 2 and any(each.op == "reduce" for each in readers)
+        limit = COSTLIEST if len(readers) == 1 else 6 * CHEAP if normalised else CHEAP
+        return self._cost_of(node) <= limit or self._is_view(node)
 
     def _is_view(self, tensor: Tensor) -> bool:
         """Whether it only re-indexes something in memory."""
