@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from clinfer.backends.names import parse_backends
 from clinfer.errors import ClosedError, OptionError
 from clinfer.formats import ModelSource, load_model
-from clinfer.formats.model import TensorInfo
+from clinfer.formats.model import Model, TensorInfo
 from clinfer.opencl import Context, Device, DeviceArray
 from clinfer.progress import Progress, silent
 from clinfer.runtime.compiler import Compiler
@@ -163,6 +163,11 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def internals(session: Session) -> tuple[Model, Compiler | None]:
+    """For clinfer's own tools. Not public."""
+    return session._model, session._open_engine().compiler
 
 
 def _refuse(condition: object, message: str) -> None:
