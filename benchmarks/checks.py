@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Deviation", "Outputs", "Runner", "checked", "deviation"]
+__all__ = ["RELATIVE_LIMITS", "Deviation", "Outputs", "Runner", "checked", "deviation", "require_close"]
 
 Outputs = Sequence[NDArray[Any]]
 Runner = Callable[[], Outputs]
@@ -51,8 +51,12 @@ def deviation(outputs: Outputs, expected: Outputs, precision: str = "fp32", step
     return max(found, key=lambda each: each.value / each.limit)
 
 
-def checked(run: Runner, expected: Outputs, precision: str = "fp32", steps: int = 1) -> Runner:
-    found = deviation(run(), expected, precision, steps)
+def require_close(outputs: Outputs, expected: Outputs, precision: str = "fp32", steps: int = 1) -> None:
+    found = deviation(outputs, expected, precision, steps)
     if not found.passes:
         raise ValueError(f"wrong outputs: off by {found}, and the limit is {found.limit:g}")
+
+
+def checked(run: Runner, expected: Outputs, precision: str = "fp32", steps: int = 1) -> Runner:
+    require_close(run(), expected, precision, steps)
     return run

@@ -17,7 +17,7 @@ import peers
 from checks import checked
 from harness import CATALOGUE, Options
 from model_cache import Feeds
-from report import Failures, Row, note, print_setting, print_table, ratio
+from report import Failures, Row, note_row, print_setting, print_table, ratio
 from timing import in_turns
 
 import clinfer
@@ -201,8 +201,7 @@ def main() -> None:
     failures, results = Failures(), []
     for result in gather(options, failures):
         results.append(result)
-        cells = (f"{name} {value:.3g}" for name, value in result.end_to_end.items() if isinstance(value, float))
-        note(f"{result.end_to_end['model']}, {result.case}: {', '.join(cells)}")
+        note_row({"case": str(result.case), **result.end_to_end})
     for case in cases(options):
         found = {result.end_to_end["model"]: result for result in results if result.case == case}
         rows = [found.get(name) or Result(case, {"model": name}, {"model": name}) for name in options.models]

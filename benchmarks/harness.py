@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import clinfer
 from clinfer.opencl import Context, Device
 from clinfer.tuning import LEVELS
 
-__all__ = ["CATALOGUE", "Options", "add_tuning", "make_parser", "open_session", "parse", "runner", "tuned", "untuned"]
+__all__ = ["CATALOGUE", "Options", "add_tuning", "make_parser", "no_results", "parse", "runner", "tuned", "untuned"]
 
 Options = argparse.Namespace
 
@@ -68,30 +69,36 @@ def parse(parser: argparse.ArgumentParser) -> tuple[Options, Device]:
         parser.error(str(error))
 
 
-def open_session(path: Path, options: Options, **settings: Any) -> clinfer.Session:
+def _open(path: Path, options: Options, **settings: Any) -> clinfer.Session:
     """With no layer on the host."""
     return clinfer.Session(
         path, options.device, backends=["fused"], threads=options.threads, family=options.family, **settings
     )
 
 
-def untuned(path: Path, options: Options, **settings: Any) -> clinfer.Session:
-    """Blind to whatever the user's own tuning file holds."""
+@contextmanager
+def no_results() -> Iterator[Path]:
+    """An empty tuning file, to stand in for the user's own."""
     with tempfile.TemporaryDirectory() as folder:
         empty = Path(folder) / "tuning.csv"
         empty.touch()
-        return open_session(path, options, tuning_file=empty, **settings)
+        yield empty
+
+
+def untuned(path: Path, options: Options, **settings: Any) -> clinfer.Session:
+    with no_results() as empty:
+        return _open(path, options, tuning_file=empty, **settings)
 
 
 def tuned(path: Path, feeds: Feeds, options: Options, **settings: Any) -> tuple[clinfer.Session | None, float | None]:
     """A session on tuned kernels, if any were asked for, and the seconds from opening the model to its first result."""
     if options.tuning == "none":
         stored = options.tuning_file
-        return (open_session(path, options, tuning_file=stored, **settings) if stored else None), None
-    with tempfile.TemporaryDirectory() as folder:
-        file = options.tuning_file or Path(folder) / "tuning.csv"
+        return (_open(path, options, tuning_file=stored, **settings) if stored else None), None
+    with no_results() as empty:
+        file = options.tuning_file or empty
         start = time.perf_counter()
-        with open_session(
+        with _open(
             path, options, tuning=options.tuning, tuning_budget=options.tuning_budget, tuning_file=file, **settings
         ) as session:
             session.run(feeds)
@@ -99,7 +106,7 @@ def tuned(path: Path, feeds: Feeds, options: Options, **settings: Any) -> tuple[
             if session.tuner and session.tuner.postponed:
                 note(f"{path.stem}: the budget left {len(session.tuner.postponed)} kernels untuned")
         # What is timed is what the next process would get from the file.
-        return open_session(path, options, tuning_file=file, **settings), spent
+        return _open(path, options, tuning_file=file, **settings), spent
 
 
 def runner(session: clinfer.Session, feeds: Feeds) -> Runner:

@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +14,7 @@ from statistics import geometric_mean
 
 from clinfer.opencl import Device
 
-__all__ = ["Failures", "Ratio", "Row", "note", "print_setting", "print_table", "ratio"]
+__all__ = ["Failures", "Ratio", "Row", "note", "note_row", "print_setting", "print_table", "ratio"]
 
 
 class Ratio(float):
@@ -32,6 +32,11 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def note_row(row: Row) -> None:
+    """So that a run that is cut short still leaves its figures."""
+    note(", ".join(f"{name}: {_cell(value)}" for name, value in row.items() if value is not None))
+
+
 class Failures(list[str]):
     """Lets a benchmark go on past a failure, and still end by failing."""
 
@@ -42,6 +47,16 @@ class Failures(list[str]):
         except Exception as error:
             self.append(f"{subject}: {type(error).__name__}: {' '.join(str(error).split())[:400]}")
             note(f"{subject} failed:\n{traceback.format_exc(limit=-3)}")
+
+    def rows(self, models: Iterable[str], measure: Callable[[str], Row]) -> list[Row]:
+        """A model that fails has an empty row."""
+        rows: list[Row] = []
+        for name in models:
+            rows.append({"model": name})
+            with self.recorded(name):
+                rows[-1] = measure(name)
+                note_row(rows[-1])
+        return rows
 
     def exit(self) -> None:
         if self:

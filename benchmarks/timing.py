@@ -6,22 +6,16 @@ import time
 from collections.abc import Callable, Mapping
 from statistics import median
 
-__all__ = ["in_turns", "seconds"]
+__all__ = ["PAUSE", "in_turns"]
 
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+PAUSE = 0.25
+"""A thread pool spins for a while after its last job. These seconds let it fall asleep before the next turn."""
 
 
 def in_turns(
-    runners: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.4, pause: float = 0.25
+    runners: Mapping[str, Callable[[], object]], rounds: int, turn: float = 0.4, pause: float = PAUSE
 ) -> dict[str, float]:
-    """Each one's time in ms: the median, over the rounds, of the median of a turn of `turn` seconds.
-
-    A thread pool spins for a while after its last job. `pause` lets it fall asleep before the next runner starts.
-    """
+    """Each one's time in ms: the median, over the rounds, of the median of a turn of `turn` seconds."""
     medians: dict[str, list[float]] = {name: [] for name in runners}
     names = list(runners)
     for _ in range(rounds if names else 0):
@@ -37,5 +31,7 @@ def _samples(run: Callable[[], object], duration: float, at_least: int) -> list[
     samples: list[float] = []
     end = time.perf_counter() + duration
     while len(samples) < at_least or time.perf_counter() < end:
-        samples.append(seconds(run))
+        start = time.perf_counter()
+        run()
+        samples.append(time.perf_counter() - start)
     return samples
