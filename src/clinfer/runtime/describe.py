@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from clinfer.backends.fusion import Group
-from clinfer.graph import DType, Tensor
+from clinfer.graph import Constant, DType, Tensor
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.kernels import Computation, Step
 
@@ -38,7 +38,7 @@ def describe(group: Group, storage: Callable[[Tensor], DType]) -> Work:
             sources = tuple(map(number_of, tensor.inputs))
             attrs = tuple(pair for pair in tensor.attrs.items() if pair[0] not in ("shape", "dtype"))
             step = Step(tensor.op, sources, attrs, tensor.shape, dtype, tensor in group.members)
-        elif tensor.constant is not None and tensor.size == 1:
+        elif tensor.constant is not None and _is_literal(tensor.constant):
             value = tensor.constant.array().item()
             # The one NaN object, so that equal computations compare equal.
             step = Step("literal", (), (("value", value + 0 if value == value else math.nan),), tensor.shape, dtype)
@@ -53,6 +53,11 @@ def describe(group: Group, storage: Callable[[Tensor], DType]) -> Work:
     anchor = number_of(group.anchor)
     outputs = tuple((number_of(tensor), _name(storage(tensor))) for tensor in group.outputs)
     return Work(group, Computation(tuple(steps), anchor, outputs), tuple(inputs))
+
+
+def _is_literal(constant: Constant) -> bool:
+    """Not -0.0: it equals 0.0, so computations that differ in it would share a kernel."""
+    return math.prod(constant.shape) == 1 and repr(constant.array().item()) != "-0.0"
 
 
 def _name(dtype: DType) -> str:
