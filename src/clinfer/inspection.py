@@ -27,7 +27,6 @@ class Step:
     shape: tuple[int, ...] | None = None
     reason: str | None = None
     """Why it is on the host. None for a kernel."""
-    kernel: str = ""
     schedule: str = ""
     tuned: bool = False
     source: str = ""
@@ -103,10 +102,10 @@ class _Walk:
         scheduled = dict(zip(blueprint.work, compiler.schedule(blueprint), strict=True))
         for group in blueprint.groups:
             if how := scheduled.get(group):
-                kernel = (how.code.name, str(how.schedule), how.tuned, how.code.source)
-                self.steps.append(Step(str(backends.device), group.layers, group.anchor.shape, None, *kernel))
+                kernel = (str(how.schedule), how.tuned, how.code.source)
+                self.steps.append(Step(str(backends.device), group.layers, group.outputs[-1].shape, None, *kernel))
             else:
-                self.steps.append(Step("reference", group.layers, group.anchor.shape, group.refusal))
+                self.steps.append(Step("reference", group.layers, group.outputs[-1].shape, group.refusal))
 
 
 def _memory(blueprints: list[Blueprint]) -> Memory:

@@ -1,0 +1,56 @@
+"""A session, as the options describe it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from clinfer.cli.options import EffortOptions, MemoryOptions, SessionOptions
+from clinfer.cli.spelling import counted
+from clinfer.cli.terminal import note, progress_bar
+from clinfer.session import Session
+from clinfer.tuning import Tuner
+
+
+@contextmanager
+def opened(options: SessionOptions, memory: MemoryOptions, effort: EffortOptions | None) -> Iterator[Session]:
+    """Says first which device runs, and last what the tuning file gave."""
+    with (
+        progress_bar() as progress,
+        Session(
+            options.model,
+            options.device,
+            options.precision,
+            [name.strip() for name in options.backends.split(",") if name.strip()],
+            tuning=(effort.tuner_level or "rapid") if effort else None,
+            tuning_file=options.tuner_file,
+            threads=options.threads,
+            tuning_budget=effort.tuner_budget if effort else None,
+            keep_fp32=options.keep_fp32 or (),
+            signature=options.signature,
+            family=options.family,
+            share_scratch=not memory.no_share_scratch,
+            reuse_tensors=not memory.no_reuse_tensors,
+            progress=progress,
+        ) as session,
+    ):
+        note(f"Device: {_device(session)}")
+        yield session
+        if session.tuner:
+            _note_tuning(session.tuner)
+
+
+def _device(session: Session) -> str:
+    device = session.device
+    if device is None:
+        return "none; the reference back end runs in NumPy"
+    return f"{device}, {counted(device.compute_units, 'thread')}" if device.kind == "cpu" else str(device)
+
+
+def _note_tuning(tuner: Tuner) -> None:
+    counts = (
+        counted(tuner.hits, "hit"),
+        counted(tuner.misses, "miss", "misses"),
+        counted(tuner.unused_rows, "unused row"),
+    )
+    note(f"Tuning: {', '.join(counts)} in {tuner.path}")
+    if tuner.postponed:
+        note(f"The budget ran out with {counted(len(tuner.postponed), 'kernel')} left. Tune again to go on.")

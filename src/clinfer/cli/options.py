@@ -1,0 +1,120 @@
+"""The options that commands share. A command takes a whole group of them as one parameter."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from clinfer.errors import OptionError
+from clinfer.tuning import Level, Mode
+
+Pixels = Literal["unit", "signed", "raw", "imagenet"]
+
+
+def _option(panel: str, description: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=description, rich_help_panel=panel, **settings)
+
+
+_SESSION, _INPUTS, _TUNER = "Device and back ends", "Inputs", "Tuning"
+
+
+@dataclass(frozen=True)
+class SessionOptions:
+    model: Annotated[str, typer.Argument(help="An ONNX or TFLite file, or hf://owner/repo/path.", metavar="MODEL")]
+    device: Annotated[
+        str, _option(_SESSION, "auto, gpu, cpu, an index from 'clinfer devices', or part of a name.", "--device", "-d")
+    ] = "auto"
+    backends: Annotated[
+        str, _option(_SESSION, "By preference, from fused, layered, reference (or Arm NN's names).", metavar="A,B")
+    ] = "fused,reference"
+    precision: Annotated[Literal["fp32", "fp16"], _option(_SESSION, "How tensors are stored.")] = "fp32"
+    keep_fp32: Annotated[
+        list[str] | None, _option(_SESSION, "A layer to keep in fp32; repeatable.", metavar="LAYER")
+    ] = None
+    threads: Annotated[int | None, _option(_SESSION, "For a CPU device; 0 means all.", metavar="N")] = None
+    family: Annotated[str | None, _option(_SESSION, "Force a family of kernels.", metavar="NAME")] = None
+    signature: Annotated[str | None, _option(_SESSION, "One of a TFLite model's.", metavar="NAME")] = None
+    tuner_file: Annotated[Path | None, _option(_TUNER, "Instead of the one in the user's cache.")] = None
+
+
+@dataclass(frozen=True)
+class MemoryOptions:
+    no_share_scratch: Annotated[
+        bool, _option(_SESSION, "Give each plan scratch memory of its own.", "--no-share-scratch")
+    ] = False
+    no_reuse_tensors: Annotated[
+        bool, _option(_SESSION, "Give each tensor memory of its own.", "--no-reuse-tensors")
+    ] = False
+
+
+_Level = Annotated[Level | None, _option(_TUNER, "rapid (the default), normal or exhaustive.", metavar="LEVEL")]
+_Budget = Annotated[float | None, _option(_TUNER, "The most time to spend on tuning.", metavar="SECONDS")]
+
+
+@dataclass(frozen=True)
+class EffortOptions:
+    tuner_level: _Level = None
+    tuner_budget: _Budget = None
+
+
+@dataclass(frozen=True)
+class TunerOptions:
+    tuner_mode: Annotated[
+        Mode | None,
+        _option(_TUNER, "use (the default), or update, which a level or a budget implies.", metavar="MODE"),
+    ] = None
+    tuner_level: _Level = None
+    tuner_budget: _Budget = None
+
+    def effort(self) -> EffortOptions | None:
+        """None if stored results are only to be used."""
+        asked = self.tuner_level is not None or self.tuner_budget is not None
+        if asked and self.tuner_mode == "use":
+            raise OptionError("--tuner-mode use measures nothing, so it takes no --tuner-level or --tuner-budget")
+        updates = asked or self.tuner_mode == "update"
+        return EffortOptions(self.tuner_level, self.tuner_budget) if updates else None
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(help="Pictures, .npy or .npz files. With none, inputs are seeded.", metavar="[NAME=]FILE"),
+    ] = None
+    dim: Annotated[list[str] | None, _option(_INPUTS, "Set a free dimension; repeatable.", metavar="NAME=N")] = None
+    shape: Annotated[
+        list[str] | None, _option(_INPUTS, "Set an input's whole shape; repeatable.", metavar="NAME=N,N")
+    ] = None
+    seed: Annotated[int | None, _option(_INPUTS, "For seeded inputs.", min=0, metavar="N")] = None
+    pixels: Annotated[
+        Pixels | None,
+        _option(_INPUTS, "unit (0 to 1; the default), signed (-1 to 1), raw or imagenet.", metavar="RANGE"),
+    ] = None
+    mean: Annotated[str | None, _option(_INPUTS, "Subtract from pixels of 0 to 255.", metavar="X|R,G,B")] = None
+    scale: Annotated[str | None, _option(_INPUTS, "Then multiply by, such as 1/255.", metavar="X|R,G,B")] = None
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer wants it: each parameter that is a dataclass is spread into its fields."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {each.name: each.annotation for each in parameters}
+    groups = {name: kind for name, kind in groups.items() if dataclasses.is_dataclass(kind)}
+
+    def gathered(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    spread = [
+        part.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for each in parameters
+        for part in (inspect.signature(each.annotation).parameters.values() if each.name in groups else [each])
+    ]
+    gathered.__name__, gathered.__doc__ = command.__name__, command.__doc__
+    gathered.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {each.name: each.annotation for each in spread}
+    return gathered

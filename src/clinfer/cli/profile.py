@@ -1,0 +1,93 @@
+"""`clinfer profile`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from clinfer.cli.inputs import gather_inputs
+from clinfer.cli.opening import opened
+from clinfer.cli.options import InputOptions, MemoryOptions, SessionOptions, TunerOptions
+from clinfer.cli.profile_formats import as_chrome_trace, as_json
+from clinfer.cli.saving import check_destination, written
+from clinfer.cli.spelling import counted, schedule, shape
+from clinfer.cli.terminal import heading, number, say, table
+from clinfer.errors import OptionError
+from clinfer.runtime.profile import Profile
+
+_SAMPLES = 5
+
+
+def profile(
+    options: SessionOptions,
+    inputs: InputOptions,
+    memory: MemoryOptions,
+    tuner: TunerOptions,
+    sort: Annotated[Literal["order", "time"], typer.Option(help="The launches of the table.")] = "order",
+    to_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    trace: Annotated[Path | None, typer.Option(help="Save a Chrome trace, for Perfetto.", dir_okay=False)] = None,
+) -> None:
+    """Show where the time of one run goes."""
+    check_destination(trace)
+    if to_json and sort != "order":
+        raise OptionError("--sort is for the table; --json lists the launches in order")
+    with opened(options, memory, tuner.effort()) as session:
+        feeds = gather_inputs(session.inputs, inputs)
+        samples = sorted((session.profile(feeds) for _ in range(_SAMPLES)), key=lambda each: each.total_ms)
+    typical = samples[_SAMPLES // 2]
+    if to_json:
+        typer.echo(json.dumps(as_json(typical), indent=2))
+    else:
+        if typical.kernels:
+            _print_launches(typical, by_time=sort == "time")
+            _print_operators(typical)
+        _print_totals(typical)
+    if trace:
+        with written(trace) as file:
+            file.write(json.dumps(as_chrome_trace(typical)).encode())
+
+
+def _print_launches(profile: Profile, by_time: bool) -> None:
+    numbered = list(enumerate(profile.kernels, 1))
+    rows = [
+        (
+            str(position),
+            f"{each.ms:.3f}",
+            f"{each.gflops:.1f}",
+            f"{each.gbytes:.1f}",
+            [f"{each.operator} {shape(each.shape)}", schedule(each.schedule, each.tuned), ", ".join(each.layers)],
+        )
+        for position, each in (sorted(numbered, key=lambda pair: -pair[1].ms) if by_time else numbered)
+    ]
+    heading("Launches")
+    table([*map(number, ("#", "ms", "GFLOP/s", "GB/s")), "operator, schedule and layers"], rows)
+
+
+def _print_operators(profile: Profile) -> None:
+    launches = Counter(kernel.operator for kernel in profile.kernels)
+    rows = [
+        (operator, str(launches[operator]), f"{ms:.3f}", f"{ms / (profile.kernel_ms or 1):.1%}")
+        for operator, ms in profile.by_operator.items()
+    ]
+    heading("Kernels by operator")
+    table(["operator", *map(number, ("launches", "ms", "share"))], rows)
+
+
+def _print_totals(profile: Profile) -> None:
+    totals = {
+        "upload": profile.upload_ms,
+        f"kernels ({counted(len(profile.kernels), 'launch', 'launches')})": profile.kernel_ms,
+        "gaps between kernels": profile.gap_ms,
+        "host layers": profile.host_ms,
+        "download": profile.download_ms,
+        "first kernel's start to last one's end": profile.queue_ms,
+        "the whole call": profile.total_ms,
+    }
+    heading("Totals")
+    table(["part", number("ms")], [(name, f"{ms:.3f}") for name, ms in totals.items()])
+    on_host = dict.fromkeys(layer for span in profile.spans if span.kind == "host" for layer in span.layers)
+    if on_host and profile.kernels:
+        say()
+        say(f"On the host: {', '.join(on_host)}")
