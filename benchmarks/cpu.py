@@ -37,7 +37,7 @@ def measure(name: str, options: Options, threads: int) -> Row:
     with ExitStack() as stack:
         untuned = stack.enter_context(harness.untuned(path, options))
         ours = {"untuned": checked(harness.runner(untuned, feeds), expected)}
-        tuned, tuning_seconds = harness.tuned(path, feeds, options)
+        tuned, tuning = harness.tuned(path, feeds, options)
         if tuned:
             ours["tuned"] = checked(harness.runner(stack.enter_context(tuned), feeds), expected)
         own, start_own = OWN_RUNTIMES[model.format]
@@ -51,7 +51,7 @@ def measure(name: str, options: Options, threads: int) -> Row:
         "over own runtime": ratio(ms[own], best),
         "over fastest": ratio(min(ms[rival] for rival in rivals), best),
         "untuned over tuned": ratio(ms.get("tuned"), ms["untuned"]),
-        "tuning, s": tuning_seconds,
+        **tuning,
     }
 
 

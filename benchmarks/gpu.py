@@ -73,9 +73,9 @@ class Contest:
         feeds, expected = self.feeds[case.batch], self.expected[case.batch]
         runners = self._peers(case)
         sessions = {"untuned": self.untuned.pop(case)} if case in self.untuned else {}
-        tuning_seconds = None
+        tuning: Row = {}
         with self.failures.recorded(f"{self.name}, {case}, tuned"):
-            session, tuning_seconds = harness.tuned(self.path, feeds, self.options, precision=case.precision)
+            session, tuning = harness.tuned(self.path, feeds, self.options, precision=case.precision)
             if session:
                 checked(harness.runner(session, feeds), expected, case.precision)
                 sessions["tuned"] = session
@@ -94,7 +94,7 @@ class Contest:
             "untuned over graph": ratio(ms.get("graph"), ms.get("untuned")),
             "tuned over graph": ratio(ms.get("graph"), ms.get("tuned")),
             "untuned over tuned": ratio(ms.get("tuned"), ms.get("untuned")),
-            "tuning, s": tuning_seconds,
+            **tuning,
         }
         resident = {
             "model": self.name,
@@ -192,7 +192,7 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=int, default=[1])
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "fp16"], default=["fp32"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tinygrad", action="store_true", help="also time tinygrad on OpenCL, in fp32")
+    parser.add_argument("--tinygrad", action="store_true", help="also time tinygrad on OpenCL, in fp32; it needs clang")
     options, device = harness.parse(parser)
     weights = "seeded" if options.seeded else "pretrained"
     packages = ["torch", "onnxruntime", *["tinygrad"] * options.tinygrad]

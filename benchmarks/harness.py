@@ -14,7 +14,7 @@ from architectures import ARCHITECTURES
 from checks import Runner
 from model_cache import Feeds
 from models import MODELS
-from report import note
+from report import Row
 
 import clinfer
 from clinfer.opencl import Context, Device
@@ -90,11 +90,11 @@ def untuned(path: Path, options: Options, **settings: Any) -> clinfer.Session:
         return _open(path, options, tuning_file=empty, **settings)
 
 
-def tuned(path: Path, feeds: Feeds, options: Options, **settings: Any) -> tuple[clinfer.Session | None, float | None]:
-    """A session on tuned kernels, if any were asked for, and the seconds from opening the model to its first result."""
+def tuned(path: Path, feeds: Feeds, options: Options, **settings: Any) -> tuple[clinfer.Session | None, Row]:
+    """A session on tuned kernels, if any were asked for, and cells that tell what tuning took, compiling included."""
     if options.tuning == "none":
         stored = options.tuning_file
-        return (_open(path, options, tuning_file=stored, **settings) if stored else None), None
+        return (_open(path, options, tuning_file=stored, **settings) if stored else None), {}
     with no_results() as empty:
         file = options.tuning_file or empty
         start = time.perf_counter()
@@ -102,9 +102,8 @@ def tuned(path: Path, feeds: Feeds, options: Options, **settings: Any) -> tuple[
             path, options, tuning=options.tuning, tuning_budget=options.tuning_budget, tuning_file=file, **settings
         ) as session:
             session.run(feeds)
-            spent = time.perf_counter() - start
-            if session.tuner and session.tuner.postponed:
-                note(f"{path.stem}: the budget left {len(session.tuner.postponed)} kernels untuned")
+            postponed = len(session.tuner.postponed) if session.tuner else 0
+            spent = {"tuning, s": time.perf_counter() - start, "kernels left untuned": postponed or None}
         # What is timed is what the next process would get from the file.
         return _open(path, options, tuning_file=file, **settings), spent
 
