@@ -9,4 +9,6 @@ def rig(request, context_on):
     context = context_on(kind)
     if way.family == "nvidia" and (context.device.compute_capability or (0, 0)) < (8, 0):
         pytest.skip("no NVIDIA GPU of compute capability 8.0 or later")
-    return Rig(context, way)
+    rig = Rig(context, way)
+    yield rig
+    rig.compiler.release()

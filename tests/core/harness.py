@@ -1,7 +1,8 @@
 """Builds a graph with its inputs, and checks a device's results for it against NumPy's."""
 
 import dataclasses
-import itertools
+import functools
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -56,17 +57,23 @@ def matrix(cases, ways=WAYS, quick=1, slow=1):
     return pytest.mark.parametrize(("rig", "case"), rows, indirect=["rig"])
 
 
+@functools.cache
+def _layer(op, number):
+    """The same object each time that a sketch is drawn, as a model's layers are for each shape."""
+    return Layer(f"{op}{number}", op)
+
+
 class Sketch(Builder):
     """A builder that makes up seeded inputs, and credits each node to a layer of its own."""
 
     def __init__(self, half=False, seed=0):
         super().__init__()
         self.half, self.random = half, np.random.default_rng(seed)
-        self.inputs, self.feeds = {}, {}
-        self._numbers = itertools.count()
+        self.inputs, self.feeds, self._counts = {}, {}, Counter()
 
     def node(self, op, inputs, **attrs):
-        self.layers = (Layer(f"{op}{next(self._numbers)}", op),)
+        self._counts[op] += 1
+        self.layers = (_layer(op, self._counts[op]),)
         return super().node(op, inputs, **attrs)
 
     def feed(self, values, dtype=None):
@@ -127,18 +134,19 @@ class Rig:
         lower = {name: min(value, getattr(self.target, name)) for name, value in limits.items()}
         self.target = dataclasses.replace(self.target, **lower)
 
+    @functools.cached_property
+    def compiler(self):
+        """One for all of a test's graphs, as for all of a session's shapes."""
+        options = Options(parse_backends([self.way.backend]), self.half)
+        return _Rescheduling(self.context, self.target, options, Tuner(self.context), silent)
+
     def run(self, graph, feeds, choose=None):
         """The outputs and the plan. `choose(computation, default, target)` picks each kernel's schedule."""
-        options = Options(parse_backends([self.way.backend]), self.half)
-        compiler = _Rescheduling(self.context, self.target, options, Tuner(self.context), silent)
-        compiler.choose = choose
-        try:
-            plan = DevicePlan(compiler.draw_up(graph), compiler)
-            # NaN in every float type, so that reading what nothing wrote shows.
-            self.context.queue.fill(compiler.arena(plan.blueprint.memory.nbytes), 0xFF)
-            return plan.run(feeds, Recorder()), plan
-        finally:
-            compiler.release()
+        self.compiler.choose = choose
+        plan = DevicePlan(self.compiler.draw_up(graph), self.compiler)
+        # NaN in every float type, so that reading what nothing wrote shows.
+        self.context.queue.fill(self.compiler.arena(plan.blueprint.memory.nbytes), 0xFF)
+        return plan.run(feeds, Recorder()), plan
 
     def check(self, build, tolerance=2e-5, choose=None):
         """`build` takes a `Sketch` and gives a tensor, or a list or dict of them. Returns the plan."""

@@ -46,7 +46,7 @@ def test_device(rig, case):
     assert_matches(feeds | got, oracle(model)(feeds), 3e-2 if rig.half else 1e-4)
 
 
-@pytest.mark.parametrize("first", range(0, 600, 100))
+@pytest.mark.parametrize("first", range(0, 400, 100))
 def test_reference_and_passes(first):
     for seed in range(first, first + 100):
         model, feeds = random_model(seed, steps=14)

@@ -11,11 +11,14 @@ from numpy.typing import ArrayLike, DTypeLike
 from clinfer.graph.constant import SMALL, Constant
 from clinfer.graph.operators import OPERATORS, compute
 from clinfer.graph.operators.base import replaced, require
+from clinfer.graph.operators.movement import checked_indices
 from clinfer.graph.operators.reduction import identity
 from clinfer.graph.tensor import Layer, Shape, Tensor
 
 Operand = Tensor | float
 """A Python number takes the type of the tensor beside it."""
+
+INDEXED = ("gather", "gather_elements", "scatter")
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -64,6 +67,8 @@ class Builder:
             return self.constant(np.empty(shape, dtype))
         constants = tuple(source.constant for source in inputs if source.constant is not None)
         if len(constants) < len(inputs):
+            if op in INDEXED and (indices := inputs[1].constant):  # Kernels check only those that come from data.
+                checked_indices(indices.array(), inputs[0].shape[attrs["axis"]])
             return Tensor(op, inputs, attrs, shape, dtype, self.layers)
         if max(math.prod(shape), *(source.size for source in inputs)) <= SMALL:
             return self.constant(compute(op, attrs, dtype, *(constant.array() for constant in constants)))

@@ -1,0 +1,122 @@
+"""Every shape gives right results, and after a handful of them a new one compiles nothing."""
+
+import gc
+import random
+
+import numpy as np
+import pytest
+from core import kernel_cases as cases
+from core.harness import assert_close, matrix
+from core.onnx_sketch import OnnxSketch, oracle
+
+from clinfer import Session
+from clinfer.graph import compose
+from clinfer.opencl import Buffer
+from clinfer.runtime.engine import PLANS_KEPT
+from clinfer.runtime.plan import DevicePlan
+
+HANDFUL = 6
+
+
+def convolutional():
+    m = OnnxSketch()
+    x = m.feed(m.normal(1, 3, 8, 8), ("batch", 3, "height", "width"))
+    x = m.node("Relu", m.node("Conv", x, m.normal(8, 3, 3, 3) / 5, m.normal(8), pads=[1] * 4, strides=[2, 2]))
+    x = m.node("Add", x, m.node("Conv", x, m.normal(8, 1, 3, 3) / 3, pads=[1] * 4, group=8))
+    model = m.model(m.node("GlobalAveragePool", x), x)
+    sizes = [(1, 32, 32), (2, 40, 24), (1, 17, 51), (3, 64, 48), (1, 29, 30), (4, 21, 22)]
+    sizes += [(1, 1, 1), (5, 16, 16), (2, 3, 99), (1, 150, 131), (1, 32, 33)]
+    return model, [{"x0": m.normal(batch, 3, height, width)} for batch, height, width in sizes]
+
+
+def attentive():
+    m = OnnxSketch()
+    tokens, mask = (m.feed(np.ones((1, 1), kind), ("batch", "length")) for kind in ("i8", "f4"))
+    positions = m.node("Slice", m.normal(300, 32), [0], m.node("Shape", tokens, start=1))
+    x = m.node("Add", m.node("Gather", m.normal(50, 32), tokens), positions)
+    x = m.node("LayerNormalization", x, m.normal(32))
+    query, key, value = (
+        m.node("Transpose", m.node("Reshape", m.node("MatMul", x, m.normal(32, 32) / 8), [0, 0, 2, 16]), perm=order)
+        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    )
+    bias = m.node("Mul", m.node("Sub", 1.0, m.node("Unsqueeze", mask, [1, 2])), -1e9)
+    mixed = m.node("MatMul", m.node("Softmax", m.node("Add", m.node("MatMul", query, key), bias)), value)
+    model = m.model(m.node("Reshape", m.node("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, 32]))
+    sizes = [(1, 16), (2, 24), (1, 7), (4, 33), (3, 12), (1, 64), (1, 2), (7, 5), (2, 300), (1, 129), (8, 16)]
+    return model, [{"x0": m.random.integers(0, 50, size), "x1": np.tri(*size, size[1] // 2, "f4")} for size in sizes]
+
+
+def recurrent():
+    m = OnnxSketch()
+    x = m.feed(m.normal(1, 1, 6), ("length", "batch", 6))
+    model = m.model(*m.node("LSTM", x, m.normal(1, 32, 6) / 3, m.normal(1, 32, 8) / 3, hidden_size=8, outputs=2))
+    sizes = [(5, 1), (8, 2), (12, 3), (7, 1), (30, 4), (40, 2), (9, 5), (17, 1), (26, 2), (61, 3), (3, 7)]
+    return model, [{"x0": m.normal(length, batch, 6)} for length, batch in sizes]
+
+
+@pytest.mark.parametrize("make", [convolutional, attentive, pytest.param(recurrent, marks=pytest.mark.slow)])
+def test_new_shapes_compile_nothing(context, make):
+    model, all_feeds = make()
+    expect, builds = oracle(model), []
+    with Session(model, context, backends=["fused"]) as session:
+        for feeds in all_feeds + all_feeds[:2]:
+            got, wanted = session.run(feeds), expect(feeds)
+            for name in wanted:
+                assert_close(got[name], wanted[name], 1e-4, f"{name} for {feeds['x0'].shape}")
+            builds.append(context.builds)
+    assert builds[-1] == builds[HANDFUL - 1], builds
+
+
+def _moves(n):
+    def build(b):
+        rows, columns = n(), n()
+        x = b.concat([b.floats(rows, columns), b.floats(rows, n())], 1)
+        x = b.pad(b.slice(x, [slice(None, None, -1), slice(columns // 2, None)]), [(n(), 1), (0, n())], 0, "reflect")
+        return b.add(b.reshape(b.transpose(x, (1, 0)), x.shape), 1)
+
+    return build
+
+
+VARYING = {
+    "conv": lambda n: cases.conv((n(), n(), n(), 5), (3, 3), 12, stride=2),
+    "matmul": lambda n: cases.matmul((batch := n(), n(), depth := n()), (batch, depth, n()), fed=True),
+    "depthwise": lambda n: cases.conv((n(), n(), n(), 8), (3, 3), 8, groups=8),
+    "attention": lambda n: cases.attention((n(),), rows := n() + 1, keys := n(), 8, mask=(1, rows, keys)),
+    "softmax": lambda n: lambda b: b.softmax(b.floats(n(), n(), n()), 1),
+    "norm": lambda n: lambda b: compose.standardize(b, b.floats(n(), n(), n()), [1, 2], 0.1),
+    "moves": _moves,
+    "sort": lambda n: lambda b: b.argsort(b.floats(n(), length := n()), 1, -(-length // 2), descending=True),
+}
+
+
+@matrix(VARYING)
+def test_a_general_kernel_suits_shapes_unlike_its_first(rig, case):
+    """What held by chance for the first shapes, such as equal or even extents, must not be built in for good."""
+    chance = random.Random(0)
+    for extents in [(8,), (16,), *[(1, 2, 3, 4, 7, 8, 19, 33)] * 5]:
+        rig.check(case(lambda extents=extents: chance.choice(extents)), tolerance=1e-4)
+
+
+def test_plans_and_memory_stay_bounded(context):
+    def alive(kind):
+        gc.collect()
+        return [each for each in gc.get_objects() if type(each) is kind]
+
+    def held():
+        return sum(not buffer.released for buffer in alive(Buffer))
+
+    m = OnnxSketch()
+    x = m.feed(m.normal(1, 4), ("length", 4))
+    table = m.normal(1000, 4)
+    model = m.model(m.node("Add", x, m.node("Slice", table, [0], m.node("Shape", x, end=1))))
+    plans, buffers = len(alive(DevicePlan)), held()
+    with Session(model, context) as session:
+        counts = []
+        for first in (2, 152):
+            for length in range(first, first + 150):
+                (y,) = session.run({"x0": np.ones((length, 4), "f4")}).values()
+                np.testing.assert_array_equal(y, table[:length] + 1)
+            counts.append(held())
+        assert counts[1] <= counts[0]
+        assert len(alive(DevicePlan)) - plans <= PLANS_KEPT
+    assert held() <= buffers

@@ -1,0 +1,64 @@
+"""Whole models with no layer on the host, against the runtime of their own format."""
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from architectures import ARCHITECTURES
+from core.onnx_sketch import oracle
+from models import MODELS, SHARED_MODELS
+
+from clinfer import Session
+
+TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
+FROM_SHARED = ("resnet8", "vww", "kws", "anomaly")
+QUICK = {("resnet8", "fp32"), ("resnet8", "fp16"), ("resnet8-int8", "fp32"), ("minilm", "fp32"), ("minilm", "fp16")}
+QUICK |= {("face-detection", "fp32"), ("kws-hybrid", "fp32"), ("anomaly-int8", "fp32")}
+
+
+def expected(model, feeds):
+    if model.format == "onnx":
+        return oracle(str(model.path()))(feeds)
+    # The reference kernels define int8 results, but lack MediaPipe's custom operator.
+    kernels = OpResolverType.BUILTIN_REF if model.name.startswith(FROM_SHARED) else OpResolverType.AUTO
+    interpreter = Interpreter(str(model.path()), num_threads=1, experimental_op_resolver_type=kernels)
+    interpreter.allocate_tensors()
+    for each in interpreter.get_input_details():
+        interpreter.set_tensor(each["index"], feeds[each["name"]])
+    interpreter.invoke()
+    return {each["name"]: interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()}
+
+
+def check(context, model, precision, batch=1):
+    feeds = model.feeds(batch)
+    with Session(model.path(), context, precision, ["fused"]) as session:
+        got = session.run(feeds)
+    wanted = expected(model, feeds)
+    assert list(got) == list(wanted)
+    for name, array in wanted.items():
+        assert (got[name].shape, got[name].dtype) == (array.shape, array.dtype), name
+        difference = got[name].astype(float) - array
+        if array.dtype.itemsize == 1:
+            assert np.abs(difference).max() <= 1, name
+        else:
+            assert np.linalg.norm(difference) <= TOLERANCES[precision] * np.linalg.norm(array.astype(float)), name
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        pytest.param(name, precision, marks=[] if (name, precision) in QUICK else pytest.mark.slow)
+        for name in MODELS
+        for precision in TOLERANCES
+        if precision == "fp32" or not name.endswith("int8")
+    ],
+)
+def test_benchmark_set(context, name, precision):
+    if name.startswith(FROM_SHARED) and not (MODELS[name].is_cached() or SHARED_MODELS.is_dir()):
+        pytest.skip("needs ../shared/models")
+    check(context, MODELS[name], precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architecture(context, name):
+    check(context, ARCHITECTURES[name], "fp32", batch=1 if name == "ssdlite" else 2)
