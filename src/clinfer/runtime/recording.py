@@ -25,16 +25,17 @@ class Recorder:
 
 class ProfileRecorder(Recorder):
     def __init__(self, context: Context | None) -> None:
-        self._context = context
+        # A profiling queue of its own, as other sessions or the application may be using the context's.
+        self._context = context and Context.borrow(queue=context.queue.handle, cache=None)
         self._launched: list[tuple[Blueprint, Group, Scheduled]] = []
         self._on_host: list[tuple[int, tuple[str, ...], float]] = []
-        if context:
-            context.wait()
-            context.profiling_queue().reset()
+        if self._context:
+            self._context.wait()
+            self._context.profiling_queue()
         self._start = time.perf_counter()
 
     def queue(self, context: Context) -> Queue:
-        return context.profiling_queue()
+        return (self._context or context).profiling_queue()
 
     def launched(self, blueprint: Blueprint, scheduled: Mapping[Group, Scheduled], groups: Sequence[Group]) -> None:
         self._launched += [(blueprint, group, scheduled[group]) for group in groups]
@@ -69,7 +70,7 @@ class ProfileRecorder(Recorder):
             spans.append(Span("host", names, cursor, ms))
             cursor += ms
         if self._context:
-            self._context.profiling_queue().reset()
+            self._context.close()
         device = self._context.device.name if self._context else "host"
         return Profile(device, tuple(kernels), tuple(sorted(spans, key=lambda span: span.start_ms)), total_ms)
 
