@@ -15,6 +15,8 @@ from clinfer.graph.operators import OPERATORS, Kind
 
 MOST_MEMBERS = 96
 MOST_BUFFERS = 48
+MOST_ARGUMENTS = 112
+"""Of inputs and members, any of which may be an output. OpenCL promises room for 128 pointers."""
 CHEAP = 4
 """A loose expression up to this cost may be computed several times over."""
 COSTLIEST = 48
@@ -177,11 +179,9 @@ class _Fusion:
                 continue
             loose, inputs = self._reads(source for source in node.inputs if source not in group.members)
             needed = {self.owner[each] for each in inputs if each in self.owner}
-            if (
-                group in needed
-                or len(group.inputs) + len(inputs) > MOST_BUFFERS
-                or any(map(group.members.__contains__, loose))
-            ):
+            buffers = len(group.inputs) + len(inputs)
+            crowded = buffers > MOST_BUFFERS or buffers + len(group.members) >= MOST_ARGUMENTS
+            if group in needed or crowded or any(map(group.members.__contains__, loose)):
                 continue
             if any(self.turn[each] > self.turn[group] for each in needed):
                 if group in self.awaited:

@@ -1,6 +1,6 @@
 """The back ends, by our names and by Arm NN's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from clinfer.errors import OptionError
@@ -27,7 +27,7 @@ class Backends:
 
 
 def parse_backends(names: Sequence[str] | str) -> Backends:
-    spelt = [names] if isinstance(names, str) else list(names)
+    spelt = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     choices = ", ".join(_MEANINGS)
     if not spelt:
         raise OptionError(f"backends is empty: name at least one of {choices}")
