@@ -7,10 +7,13 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from clinfer.backends.names import parse_backends
 from clinfer.errors import ClosedError, OptionError
 from clinfer.formats import ModelSource, load_model
 from clinfer.formats.model import Model, TensorInfo
+from clinfer.graph import Array
 from clinfer.opencl import Context, Device, DeviceArray
 from clinfer.progress import Progress, silent
 from clinfer.runtime.compiler import Compiler
@@ -79,7 +82,7 @@ class Session:
                 tuner = Tuner(
                     context, tuning_file, mode=mode, level=tuning or "rapid", budget=tuning_budget, progress=progress
                 )
-                compiler = Compiler(context, target_for(context.device, family), options, tuner, progress)
+                compiler = Compiler(context, target_for(context, family), options, tuner, progress)
             self._engine = Engine(self._model, compiler)
         except BaseException:
             self.close()
@@ -136,6 +139,8 @@ class Session:
             for name, value in outputs.items():
                 if on_device and context and not isinstance(value, DeviceArray):
                     outputs[name] = DeviceArray(context.upload(value), value.shape, value.dtype)
+                elif name not in fresh and context and isinstance(value, DeviceArray):
+                    outputs[name] = _copied(context, value, on_device)
                 elif name not in fresh:
                     outputs[name] = copy.deepcopy(value)
         return outputs
@@ -168,6 +173,17 @@ class Session:
 def internals(session: Session) -> tuple[Model, Compiler | None]:
     """For clinfer's own tools. Not public."""
     return session._model, session._open_engine().compiler
+
+
+def _copied(context: Context, array: DeviceArray, on_device: bool) -> DeviceArray | Array:
+    """Of an input that is also an output."""
+    if not on_device:
+        result = np.empty(array.shape, array.dtype)
+        context.queue.read(array.buffer, result)
+        return result
+    buffer = context.buffer(array.nbytes)
+    context.queue.copy(array.buffer, buffer, array.nbytes).wait()
+    return DeviceArray(buffer, array.shape, array.dtype)
 
 
 def _refuse(condition: object, message: str) -> None:

@@ -19,6 +19,10 @@ from clinfer.runtime.recording import Recorder
 from clinfer.runtime.scheduling import Scheduled
 from clinfer.tuning import Tuner
 
+POISON = 0xFF
+"""NaN in every float type, so that reading what nothing wrote shows."""
+GUARD_BYTES = 4096
+
 
 class Way(NamedTuple):
     family: str
@@ -127,7 +131,7 @@ class Rig:
 
     def __init__(self, context, way):
         self.context, self.way, self.half = context, way, way.precision == "fp16"
-        self.target = target_for(context.device, way.family)
+        self.target = target_for(context, way.family)
 
     def limit(self, **limits):
         """Pretends to be a smaller device."""
@@ -144,9 +148,14 @@ class Rig:
         """The outputs and the plan. `choose(computation, default, target)` picks each kernel's schedule."""
         self.compiler.choose = choose
         plan = DevicePlan(self.compiler.draw_up(graph), self.compiler)
-        # NaN in every float type, so that reading what nothing wrote shows.
-        self.context.queue.fill(self.compiler.arena(plan.blueprint.memory.nbytes), 0xFF)
-        return plan.run(feeds, Recorder()), plan
+        arena = self.compiler.arena(plan.blueprint.memory.nbytes + GUARD_BYTES)
+        self.context.queue.fill(arena, POISON)
+        outputs, after = plan.run(feeds, Recorder()), np.empty(arena.nbytes, np.uint8)
+        self.context.queue.read(arena, after)
+        for tensor, offset in plan.blueprint.memory.offsets.items():
+            after[offset : offset + plan.blueprint.nbytes(tensor)] = POISON
+        assert (after == POISON).all(), "a kernel wrote outside the tensors"
+        return outputs, plan
 
     def check(self, build, tolerance=2e-5, choose=None):
         """`build` takes a `Sketch` and gives a tensor, or a list or dict of them. Returns the plan."""

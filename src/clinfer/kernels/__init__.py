@@ -52,18 +52,13 @@ def template_for(computation: Computation, target: Target) -> type[Schedule]:
 
 def _suits_tensor_cores(computation: Computation) -> bool:
     """They round their operands to half precision, so those must have been stored in it. Pictures may be rounded."""
-
-    def stored_as(number: int) -> set[str]:
-        step = computation.steps[number]
-        return {step.attr("stored")} if step.op in ("input", "weights") else set().union(*map(stored_as, step.inputs))
-
     step, operands = computation.main, computation.operands
     if step.op not in ("conv", "matmul", "attention") or step.dtype not in ("float16", "float32"):
         return False
     if step.op == "attention" and not all(divides(16, each.shape[-1]) for each in (operands[0], step)):
         return False
     picture = step.op == "conv" and operands[0].shape[-1] in (1, 3, 4)
-    return all("float16" in stored_as(number) for number in step.inputs[picture:3])
+    return all(map(computation.is_half, step.inputs[picture:3]))
 
 
 def widest_head(target: Target) -> int:

@@ -52,6 +52,13 @@ class Computation(NamedTuple):
         """The steps that are read from memory, in the order of the kernel's arguments."""
         return [number for number, step in enumerate(self.steps) if step.op in ("input", "weights")]
 
+    def is_half(self, number: int) -> bool:
+        """Whether a step draws on memory in half precision, so that rounding it to half loses nothing more."""
+        step = self.steps[number]
+        return (
+            step.attr("stored") == "float16" if step.op in ("input", "weights") else any(map(self.is_half, step.inputs))
+        )
+
     def outline(self) -> object:
         """All but the numbers that may vary: computations with one outline can share a program."""
         steps = tuple(

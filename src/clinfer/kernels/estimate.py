@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -26,11 +26,35 @@ class Work(NamedTuple):
     operands: int
 
 
+class Costs(NamedTuple):
+    """The estimate's coefficients, in cycles or bytes a cycle. They are a least-squares fit to timings on Hopper."""
+
+    arithmetic: float = 1.0
+    load: float = 2.5
+    copy: float = 8
+    step: float = 20
+    bandwidth: float = 40
+    lone_bandwidth: float = 100
+    shared_bandwidth: float = 200
+    lockstep: float = 0.1
+    serial: float = 1.6
+    latency: float = 600
+    barrier: float = 100
+    start: float = 1500
+    group: float = 50
+    result: float = 10
+    slice: float = 4
+    overlap: float = 0.3
+    fetch_code: float = 0.5
+    registers: float = 30
+
+
 @dataclass(frozen=True)
 class Staged(Schedule):
     """Each of the `slices` takes its own `depth` of every step along the sum, which fills a large GPU when the result
     is small. Local memory holds `stages` steps."""
 
+    costs: ClassVar[Costs] = Costs()
     rows: int
     vectors: int
     down: int
@@ -91,50 +115,30 @@ def figures(schedule: Staged, scalar: str) -> tuple[float, ...]:
     return (*sizes, tiling.nbytes, BYTES[tiling.stored], *schedule.work())
 
 
-COSTS = (1.0, 2.5, 40, 8, 20, 1.6, 600, 100, 1500, 10, 0.3, 2.0, 4.0, 30)
-
-
-def cycles(table: Any, sizes: tuple[int, int, int, int], lanes: int, target: Target, costs: Any = COSTS) -> Any:
+def cycles(table: Any, sizes: tuple[int, int, int, int], lanes: int, target: Target, cost: Costs) -> Any:
+    """A compute unit is held back by its throughput when it has many work-groups, and by latency when it has few."""
     height, width, step, items, stages, slices, nbytes, element, arithmetic, loads, sums, operands = table
     batch, rows, columns, depth = sizes
-    (
-        per_fma,
-        per_load,
-        bandwidth,
-        per_copy,
-        overhead,
-        serial,
-        latency,
-        barrier,
-        start,
-        per_result,
-        blend,
-        spill,
-        per_slice,
-        base,
-    ) = costs
     groups = batch * np.ceil(rows / height) * np.ceil(columns / width)
-    turns = np.ceil(groups / target.compute_units)
-    steps, warps = np.ceil(depth / step), items / 32
-    copies = np.ceil(height * step / np.minimum(lanes, 16 / element) / items) + np.ceil(
-        step * width * element / 16 / items
-    )
-    registers = sums + operands + base + copies * (2 if target.family == "nvidia" else 5)
+    turns, steps, warps = np.ceil(groups / target.compute_units), np.ceil(depth / step), items / 32
+    copies = np.ceil(height * step / np.minimum(lanes, 16 / element) / items)
+    copies += np.ceil(step * width * element / 16 / items)
+    registers = sums + operands + cost.registers + copies * (2 if target.family == "nvidia" else 5)
     room = np.minimum(65536 // (np.minimum(registers, 255) * items), (target.local_memory * 1.125) // (nbytes + 1024))
     resident = np.clip(np.minimum(room, 2048 // items), 1, turns)
-    issue = per_fma * arithmetic + loads + per_copy * copies + overhead
-    busy = (
-        (issue * warps / 4) ** 3
-        + (per_load * loads * warps) ** 3
-        + ((height + width) * step * element / bandwidth) ** 3
-    ) ** (1 / 3)
-    alone = np.maximum(serial * issue, latency / (stages - 1)) + barrier
+
+    issue = cost.arithmetic * arithmetic + loads + cost.copy * copies + cost.step
+    fetched = (height + width) * step * element
+    limits = issue * warps / 4, cost.load * loads * warps, fetched / cost.bandwidth
+    busy = sum(limit**3 for limit in limits) ** (1 / 3) * (1 + cost.lockstep / resident)
+    alone = np.maximum(cost.serial * issue, cost.latency / (stages - 1)) + cost.barrier + fetched / cost.lone_bandwidth
     results = height * width / items
-    tail = per_result * results + per_slice * (slices > 1) * (sums + results * slices)
-    throughput = turns * (steps * busy + tail * warps / 4)
-    waiting = np.ceil(turns / resident) * (steps * alone + start + serial * tail)
-    spilled = registers * items > np.minimum(65536, 255 * items)
-    return (np.maximum(throughput, waiting) + blend * np.minimum(throughput, waiting)) * np.where(spilled, spill, 1)
+    tail = cost.result * results + cost.slice * (slices > 1) * (sums + results * slices)
+    throughput = turns * (steps * busy + tail * warps / 4 + cost.group)
+    throughput += groups * steps * fetched / target.compute_units / cost.shared_bandwidth
+    waiting = np.ceil(turns / resident) * (steps * alone + cost.start + cost.serial * tail)
+    total = np.maximum(throughput, waiting) + cost.overlap * np.minimum(throughput, waiting) + cost.fetch_code * issue
+    return total * np.where(registers * items > np.minimum(65536, 255 * items), 2, 1)
 
 
 @functools.lru_cache(maxsize=512)
@@ -142,6 +146,6 @@ def _ranked(template: Any, sizes: tuple[int, int, int, int], lanes: int, scalar:
     """The most promising schedules, one for each shape of tile."""
     schedules, table = space(template, scalar, target)
     best: dict[tuple[float, ...], Staged] = {}
-    for number in np.argsort(cycles(table, sizes, lanes, target), kind="stable")[:200]:
+    for number in np.argsort(cycles(table, sizes, lanes, target, template.costs), kind="stable")[:200]:
         best.setdefault((*table[:2, number], schedules[number].items), schedules[number])
     return list(best.values())[:16]

@@ -1,5 +1,6 @@
 """Weights, rearranged at load into the order in which a schedule reads them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ class Panels(NamedTuple):
     grouped: bool
     width: int
     depth_multiple: int = 1
+    image_width: int = 0
+    """If not zero, the result is an image of four channels with rows of this many pixels."""
 
     @property
     def panels(self) -> int:
@@ -43,3 +46,7 @@ class Panels(NamedTuple):
         packed[:, :whole, : self.depth] = panels.transpose(0, 2, 1, 3)
         packed[:, whole:, : self.depth, :rest] = matrices[:, None, :, whole * self.width :]
         return packed
+
+    @property
+    def image_height(self) -> int:
+        return -(-math.prod(self.shape) // (4 * self.image_width))

@@ -38,6 +38,7 @@ class Product:
         only_here = sum(each.inputs.count(step.inputs[1]) for each in computation.steps) == 1
         fixed = all(isinstance(extent, int) for extent in right.shape)
         self.packable = right.op == "weights" and only_here and fixed
+        self.weights_stored_as = right.attr("stored") if self.packable else None
 
     def typical_sizes(self) -> tuple[int, int, int, int]:
         return typical(self.batch), typical(self.rows), typical(self.columns), typical(self.depth)
@@ -63,12 +64,14 @@ class Product:
             )
         return scope.read_broadcast(self.step.inputs[1], (*self.result(batch, Index(), column)[:-2], k, column))
 
-    def pack(self, kernel: KernelWriter, width: int, depth_multiple: int = 1) -> None:
-        """Asks for the weights in panels."""
+    def panels(self, width: int, depth_multiple: int = 1, image_width: int = 0) -> Panels:
         grouped = self.step.op == "conv"
-        batch = self.batch if grouped else product(self._right.shape[:-2])
-        sizes = map(present, (batch, self.depth, self.columns))
-        kernel.packings[self.step.inputs[1]] = Panels(*sizes, grouped, width, depth_multiple)  # type: ignore[call-arg, arg-type]
+        batch = present(self.batch if grouped else product(self._right.shape[:-2]))
+        return Panels(batch, present(self.depth), present(self.columns), grouped, width, depth_multiple, image_width)
+
+    def pack(self, kernel: KernelWriter, width: int, depth_multiple: int = 1, image_width: int = 0) -> None:
+        """Asks for the weights in panels."""
+        kernel.packings[self.step.inputs[1]] = self.panels(width, depth_multiple, image_width)
 
     def packed_offset(self, kernel: KernelWriter, batch: Index, panel: Index, k: Index, column: Index) -> Index:
         if self.step.op == "matmul":
@@ -79,4 +82,8 @@ class Product:
 
     def packed(self, scope: Scope, batch: Index, panel: Index, k: Index, column: Index) -> Value:
         offset = self.packed_offset(scope.writer, batch, panel, k, column)
-        return scope.named(scope.load(scope.writer.input(self.step.inputs[1]), offset).converted(self.scalar))
+        weights = scope.writer.input(self.step.inputs[1])
+        if image_width := scope.writer.packings[self.step.inputs[1]].image_width:
+            y, x = (offset // 4).divide(image_width)
+            return scope.named(Value(f"read_imagef({weights.name}, (int2)({x}, {y}))", "float", 4))
+        return scope.named(scope.load(weights, offset).converted(self.scalar))

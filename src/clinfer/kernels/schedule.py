@@ -15,6 +15,8 @@ class Schedule(abc.ABC):
     """A subclass is a template, and its fields, all whole numbers, are the choices that the template leaves open."""
 
     name: ClassVar[str]
+    switches: ClassVar[tuple[str, ...]] = ()
+    """The fields that are 0 or 1. All others are positive."""
 
     @property
     @abc.abstractmethod
@@ -55,7 +57,8 @@ class Schedule(abc.ABC):
         name, *pairs = text.split() or [""]
         try:
             fields = {field: int(value) for field, value in (pair.split("=") for pair in pairs)}
-            return cls(**fields) if name == cls.name and min(fields.values(), default=1) > 0 else None
+            sound = all(value in (0, 1) if field in cls.switches else value > 0 for field, value in fields.items())
+            return cls(**fields) if name == cls.name and sound else None
         except (TypeError, ValueError):
             return None
 

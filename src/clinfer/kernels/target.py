@@ -14,6 +14,10 @@ class Target:
     lanes: int
     """Floats in the vectors that suit the family."""
     doubles: bool = False
+    half_arithmetic: bool = False
+    image_types: frozenset[str] = frozenset()
+    """The types that 2D images of four channels can hold."""
+    image_side: int = 0
 
     @property
     def cpu(self) -> bool:

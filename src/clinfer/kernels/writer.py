@@ -21,7 +21,8 @@ _NUMPY_TYPES = {scalar: np.dtype(name).type for name, scalar in STORED_AS.items(
 
 @dataclass(frozen=True)
 class KernelCode:
-    """Arguments are the computation's buffers, its outputs, two for faults if `checks_indices`, then `scalars`."""
+    """Arguments are the computation's buffers, its outputs, where each of those but the weights starts, two for faults
+    if `checks_indices`, then `scalars`."""
 
     name: str
     source: str
@@ -81,8 +82,17 @@ class KernelWriter:
         assert f" {LANE} " not in body
         scalars: dict[str, str] = {}
         body = PLACEHOLDER.sub(lambda found: scalars.setdefault(found[1], f"n{len(scalars)}"), body)
-        parameters = [f"__global const {each.stored}* restrict {each.name}" for each in self._inputs.values()]
+        parameters = [
+            f"__read_only image2d_t {each.name}"
+            if number in self.packings and self.packings[number].image_width
+            else f"__global const {each.stored}* restrict {each.name}"
+            for number, each in self._inputs.items()
+        ]
         parameters += [f"__global {each.stored}* restrict {each.name}" for each in self._outputs.values()]
+        in_arena = [each.name for number, each in self._inputs.items() if self.computation.steps[number].op == "input"]
+        in_arena += [each.name for each in self._outputs.values()]
+        parameters += [f"const long {name}_start" for name in in_arena]
+        body = "".join(f"{name} += {name}_start;\n" for name in in_arena) + body
         parameters += ["__global int* fault", "const int launch"] * self._checks_indices
         values = []
         for samples, name in scalars.items():
@@ -96,6 +106,7 @@ class KernelWriter:
         header = f"__kernel __attribute__((reqd_work_group_size({x}, {y}, {z})))\nvoid {name}(\n"
         kernel = header + ",\n".join(parameters) + f"\n) {{\n{body}\n}}"
         pragmas = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * ("double" in kernel)
+        pragmas += ["#pragma OPENCL EXTENSION cl_khr_fp16 : enable"] * ("convert_half" in kernel or "(half)" in kernel)
         source = "\n\n".join(map(_indented, [*pragmas, *library.definitions(kernel), kernel])) + "\n"
         columns, rows, layers = (*map(present, groups), 1, 1)[:3]
         counts = (columns, rows, layers)

@@ -12,6 +12,7 @@ from clinfer.runtime.blueprint import Blueprint, draw_up
 from clinfer.runtime.options import Options
 from clinfer.runtime.scheduling import Scheduled, Scheduler
 from clinfer.runtime.tasks import tasks_for
+from clinfer.runtime.transfers import Transfers
 from clinfer.runtime.weights import Weights
 from clinfer.tuning import Tuner, TuningResult
 
@@ -20,6 +21,7 @@ class Compiler:
     def __init__(self, context: Context, target: Target, options: Options, tuner: Tuner, progress: Progress) -> None:
         self.context, self.target, self.options, self.tuner = context, target, options, tuner
         self.weights = Weights(context)
+        self.transfers = Transfers(context)
         self.fault = context.upload(np.zeros(1, np.int32))
         self.tuning_results: list[TuningResult] = []
         self._progress = progress
@@ -63,6 +65,7 @@ class Compiler:
 
     def release(self) -> None:
         self.weights.release()
+        self.transfers.release()
         for buffer in (self.fault, self._scratch):
             if buffer is not None:
                 buffer.release()

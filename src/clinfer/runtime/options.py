@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from clinfer.backends.names import Backends
 from clinfer.errors import OptionError
 from clinfer.kernels import FAMILIES, Target
-from clinfer.opencl import Device
+from clinfer.opencl import Context
 
 _MOBILE_NAMES = ("mali", "adreno", "powervr", "immortalis", "vivante", "videocore", "v3d")
 
@@ -19,8 +19,9 @@ class Options:
     reuse_tensors: bool = True
 
 
-def target_for(device: Device, family: str | None = None) -> Target:
+def target_for(context: Context, family: str | None = None) -> Target:
     """Any family but NVIDIA's can be forced on any device."""
+    device = context.device
     tensor_cores = (device.compute_capability or (0, 0)) >= (8, 0)
     if family is None:
         mobile = any(name in device.name.lower() for name in _MOBILE_NAMES)
@@ -35,6 +36,7 @@ def target_for(device: Device, family: str | None = None) -> Target:
     local_memory = device.local_memory if cpu else min(device.local_memory, 64 << 10)
     if family == "nvidia" and device.compute_capability == (9, 0):
         local_memory = 200 << 10  # Hopper builds and runs this much, though it reports 48 KiB.
+    formats = context.image_formats() if family == "mobile" else set()
     return Target(
         family=family,
         compute_units=device.compute_units,
@@ -42,4 +44,7 @@ def target_for(device: Device, family: str | None = None) -> Target:
         local_memory=local_memory,
         lanes=min(max(device.vector_width, 4), 16) if cpu else 4,
         doubles="cl_khr_fp64" in device.extensions,
+        half_arithmetic="cl_khr_fp16" in device.extensions,
+        image_types=frozenset(dtype.name for channels, dtype in formats if channels == 4),
+        image_side=min(device.max_image_size or (0, 0)),
     )

@@ -11,8 +11,8 @@ from clinfer.backends.fusion import Group, stored
 from clinfer.errors import InputError
 from clinfer.graph import Array, Graph, Tensor, evaluate
 from clinfer.graph.operators import compute
-from clinfer.opencl import Buffer, DeviceArray, Launch, Queue
-from clinfer.runtime.binding import bind
+from clinfer.opencl import DeviceArray, Launch, Queue
+from clinfer.runtime.binding import Place, bind
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.recording import Recorder
@@ -51,22 +51,26 @@ class DevicePlan:
         self._checks_indices = any(each.code.checks_indices for each in self.scheduled.values())
         self._flush_period = MOBILE_FLUSH_PERIOD if compiler.target.family == "mobile" else 0
         computed = {tensor for group in blueprint.work for tensor in group.outputs}
-        self._outputs = [(name, each, stored(each) in computed) for name, each in blueprint.graph.outputs.items()]
+        self._offsets = blueprint.memory.offsets
+        self._outputs = [
+            (name, each, self._offsets[stored(each)] if stored(each) in computed else None)
+            for name, each in blueprint.graph.outputs.items()
+        ]
         self._bind()
 
     def _bind(self) -> None:
         blueprint, compiler = self.blueprint, self._compiler
         arena = compiler.arena(blueprint.memory.nbytes)
-        self._buffers = {each: arena.view(at, blueprint.nbytes(each)) for each, at in blueprint.memory.offsets.items()}
         launches = {}
         for number, (group, work) in enumerate(blueprint.work.items()):
-            inputs = [
-                each or self._buffers[tensor] for each, tensor in zip(self._weights[number], work.inputs, strict=True)
+            places = [
+                Place(arena, self._offsets[tensor] // blueprint.storage(tensor).itemsize)
+                if held is None
+                else Place(held)
+                for tensor, held in itertools.zip_longest((*work.inputs, *group.outputs), self._weights[number])
             ]
-            buffers = inputs + [self._buffers[tensor] for tensor in group.outputs]
-            launches[group] = bind(
-                self._programs[number], self.scheduled[group].code, buffers, compiler.fault, number + 1
-            )
+            code = self.scheduled[group].code
+            launches[group] = bind(self._programs[number], code, places, compiler.fault, number + 1)
         self._stretches = [_Stretch([], [], [])]
         for on_device, run in itertools.groupby(blueprint.groups, launches.__contains__):
             groups = list(run)
@@ -80,12 +84,13 @@ class DevicePlan:
         """With `on_device`, outputs that the device computed stay there."""
         if self._arena.released:
             self._bind()
-        queue = recorder.queue(self._compiler.context)
+        context, transfers = self._compiler.context, self._compiler.transfers
+        queue = recorder.queue(context)
+        transfers.begin()
         on_host = {}
         for name, tensor in self.blueprint.graph.inputs.items():
             on_host[tensor] = values[name]
-            if tensor in self._buffers:
-                self._upload(queue, values[name], self._buffers[tensor])
+            self._upload(queue, tensor, values[name])
         for stretch in self._stretches:
             if stretch.launches:
                 queue.run(stretch.launches, self._flush_period)
@@ -94,25 +99,33 @@ class DevicePlan:
                 self._run_on_host(queue, group, on_host, recorder)
 
         outputs: dict[str, Any] = {}
-        for name, tensor, computed in self._outputs:
-            if not computed:
+        for name, tensor, offset in self._outputs:
+            if offset is None:
                 outputs[name] = np.array(self._fetch(queue, tensor, on_host), order="C")
             elif on_device:
-                source = self._buffers[stored(tensor)]
-                outputs[name] = DeviceArray(self._compiler.context.buffer(source.nbytes), tensor.shape, tensor.dtype)
-                queue.copy(source, outputs[name].buffer, source.nbytes)
+                nbytes = self.blueprint.nbytes(stored(tensor))
+                outputs[name] = DeviceArray(context.buffer(nbytes), tensor.shape, tensor.dtype)
+                queue.copy(self._arena, outputs[name].buffer, nbytes, source_offset=offset)
             else:
                 outputs[name] = np.empty(tensor.shape, tensor.dtype)
-                queue.read(self._buffers[stored(tensor)], outputs[name], blocking=False)
-        self._finish(queue)
+                transfers.download(queue, self._arena, offset, outputs[name])
+        fault = np.zeros(1, np.int32)
+        if self._checks_indices:
+            transfers.download(queue, self._compiler.fault, 0, fault)
+        transfers.end(queue)
+        if fault[0]:
+            queue.write(self._compiler.fault, np.zeros(1, np.int32))
+            raise InputError(_out_of_range(list(self.scheduled)[fault[0] - 1]))
         return outputs
 
-    @staticmethod
-    def _upload(queue: Queue, value: Array | DeviceArray, buffer: Buffer) -> None:
+    def _upload(self, queue: Queue, tensor: Tensor, value: Array | DeviceArray) -> None:
+        offset = self._offsets.get(tensor)
+        if offset is None:
+            return
         if isinstance(value, DeviceArray):
-            queue.copy(value.buffer, buffer, value.nbytes)
+            queue.copy(value.buffer, self._arena, value.nbytes, target_offset=offset)
         else:
-            queue.write(buffer, value, blocking=False)
+            self._compiler.transfers.upload(queue, np.asarray(value), self._arena, offset)
 
     def _fetch(self, queue: Queue, tensor: Tensor, on_host: dict[Tensor, Any]) -> Array:
         source = stored(tensor)
@@ -120,8 +133,9 @@ class DevicePlan:
             return source.constant.array().reshape(tensor.shape)
         value = on_host.get(source)
         if value is None or isinstance(value, DeviceArray):
+            buffer, offset = (self._arena, self._offsets[source]) if value is None else (value.buffer, 0)
             on_host[source] = np.empty(source.shape, source.dtype)
-            queue.read(self._buffers[source] if value is None else value.buffer, on_host[source])
+            queue.read(buffer, on_host[source], offset=offset)
         return np.reshape(on_host[source], tensor.shape)
 
     def _run_on_host(self, queue: Queue, group: Group, on_host: dict[Tensor, Any], recorder: Recorder) -> None:
@@ -129,18 +143,7 @@ class DevicePlan:
         operands = [self._fetch(queue, source, on_host) for source in node.inputs]
         with recorder.on_host(node.layers):
             on_host[node] = compute(node.op, node.attrs, node.dtype, *operands)
-        if node in self._buffers:
-            self._upload(queue, on_host[node], self._buffers[node])
-
-    def _finish(self, queue: Queue) -> None:
-        if not self._checks_indices:
-            queue.wait()
-            return
-        fault = np.empty(1, np.int32)
-        queue.read(self._compiler.fault, fault)
-        if fault[0]:
-            queue.write(self._compiler.fault, np.zeros(1, np.int32))
-            raise InputError(_out_of_range(list(self.scheduled)[fault[0] - 1]))
+        self._upload(queue, node, on_host[node])
 
 
 def _out_of_range(group: Group) -> str:

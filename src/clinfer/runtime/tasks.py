@@ -10,7 +10,7 @@ from clinfer.errors import DeviceError
 from clinfer.graph import Array
 from clinfer.kernels import Schedule, Target, generate, template_for
 from clinfer.opencl import Buffer, Context, Launch
-from clinfer.runtime.binding import bind, build_options
+from clinfer.runtime.binding import Place, bind, build_options
 from clinfer.runtime.describe import Work
 from clinfer.runtime.scheduling import tuning_key
 from clinfer.runtime.weights import Weights
@@ -24,7 +24,7 @@ class _Trial:
     context: Context
     launches: Sequence[Launch]
     outputs: list[tuple[Buffer, str]]
-    weights: Sequence[Buffer | None]
+    weights: Sequence[object]
 
     def reset(self) -> None:
         for buffer, _ in self.outputs:
@@ -78,7 +78,9 @@ class WorkTask:
         program = context.program(code.source, build_options(context.device))
         weights = self._weights.of(self._work, code)
         inputs = [
-            buffer or self._activations(number, computation.steps[number].attr("stored"), tensor.size)
+            Place(buffer)
+            if buffer
+            else Place(self._activations(number, computation.steps[number].attr("stored"), tensor.size), 0)
             for buffer, number, tensor in zip(weights, computation.buffers, self._work.inputs, strict=True)
         ]
         outputs = [
@@ -86,7 +88,7 @@ class WorkTask:
             for (number, stored), tensor in zip(computation.outputs, self._work.group.outputs, strict=True)
         ]
         fault = self._activations(-1, "int32", 1)
-        launch = bind(program, code, inputs + [buffer for buffer, _ in outputs], fault, 1)
+        launch = bind(program, code, inputs + [Place(buffer, 0) for buffer, _ in outputs], fault, 1)
         return _Trial(context, [launch], outputs, weights)
 
     def _activations(self, number: int, dtype: str, size: int) -> Buffer:

@@ -4,10 +4,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from clinfer.graph import Constant
+from clinfer.graph import Array, Constant
 from clinfer.kernels import KernelCode
 from clinfer.kernels.packing import Panels
-from clinfer.opencl import Buffer, Context
+from clinfer.opencl import Buffer, Context, Image
 from clinfer.passes.precision import fits_half
 from clinfer.runtime.describe import Work
 
@@ -19,10 +19,10 @@ class Weights:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._buffers: WeakValueDictionary[object, Buffer] = WeakValueDictionary()
+        self._buffers: WeakValueDictionary[object, Buffer | Image] = WeakValueDictionary()
         self._fits_half: dict[bytes, bool] = {}
 
-    def of(self, work: Work, code: KernelCode) -> list[Buffer | None]:
+    def of(self, work: Work, code: KernelCode) -> list[Buffer | Image | None]:
         """For each of the kernel's inputs its buffer, or None if it is no constant."""
         steps = work.computation.steps
         return [
@@ -30,13 +30,19 @@ class Weights:
             for tensor, number in zip(work.inputs, work.computation.buffers, strict=True)
         ]
 
-    def _get(self, constant: Constant, packing: Panels | None, dtype: str) -> Buffer:
+    def _get(self, constant: Constant, packing: Panels | None, dtype: str) -> Buffer | Image:
         key = (constant.key, packing, dtype)
         buffer = self._buffers.get(key)
         if buffer is None:
             array = packing.pack(constant.array(), dtype) if packing else np.asarray(constant.array(), dtype)
-            buffer = self._buffers[key] = self._context.upload(array)
+            buffer = self._image(array, packing) if packing and packing.image_width else self._context.upload(array)
+            self._buffers[key] = buffer
         return buffer
+
+    def _image(self, packed: Array, packing: Panels) -> Image:
+        image = self._context.image(packing.image_width, packing.image_height, 4, packed.dtype)
+        self._context.queue.write(image, np.resize(packed, image.shape))
+        return image
 
     def fits_half(self, constant: Constant) -> bool:
         if constant.key not in self._fits_half:

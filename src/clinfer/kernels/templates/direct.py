@@ -1,28 +1,37 @@
 """A contraction on a mobile GPU, whose local memory is no faster than its global memory: registers and caches only."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.index import Index, variable, vector
+from clinfer.kernels.index import ZERO, Index, variable, vector
 from clinfer.kernels.product import Product
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import Value, vector_type
 from clinfer.kernels.varying import blocks, widest
-from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+
+IMAGE_WIDTH = 1024
 
 
 @dataclass(frozen=True)
 class Direct(Schedule):
-    """A work-item takes `rows` × `vectors` of four columns. A work-group is `down` × `across` work-items."""
+    """A work-item takes `rows` × `vectors` of four columns. A work-group is `down` × `across` work-items.
+
+    With `image`, weights come through the texture cache. With `half`, each four products are made and added in half
+    precision before they join the single-precision sum.
+    """
 
     name = "direct"
+    switches = ("image", "half")
     rows: int
     vectors: int
     down: int
     across: int
+    image: int
+    half: int
 
     @property
     def items(self) -> int:
@@ -35,18 +44,27 @@ class Direct(Schedule):
         height, vectors = (4, 2) if plenty >= 32 else (4, 1) if plenty >= 8 else (2, 1) if plenty >= 2 else (1, 1)
         items = min(64, target.max_group_size)
         down = power_of_two_within(rows // height, 1, max(items // 4, 1))
-        return cls(min(height, rows), vectors if columns > 4 else 1, down, items // down)
+        schedule = cls(min(height, rows), vectors if columns > 4 else 1, down, items // down, 0, 0)
+        if replace(schedule, image=1).fits(computation, target):
+            schedule = replace(schedule, image=1)
+        return replace(schedule, half=1) if replace(schedule, half=1).fits(computation, target) else schedule
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
-        return {
-            "rows": (1, 2, 4, 8),
-            "vectors": (1, 2, 4),
-            "down": powers_of_two(1, 128),
-            "across": powers_of_two(1, 64),
-        }
+        tile = {"image": (0, 1), "rows": (1, 2, 4, 8), "vectors": (1, 2, 4)}
+        return {**tile, "down": powers_of_two(1, 128), "across": powers_of_two(1, 64), "half": (0, 1)}
 
     def fits(self, computation: Computation, target: Target) -> bool:
-        return self.rows * self.vectors <= 16 and self.down * self.across <= target.max_group_size
+        product = Product(computation)
+        if self.image and not (product.scalar == "float" and product.weights_stored_as in target.image_types):
+            return False
+        if (
+            self.image
+            and max(product.panels(4 * self.vectors, 1, IMAGE_WIDTH).image_height, IMAGE_WIDTH) > target.image_side
+        ):
+            return False
+        if self.half and not (target.half_arithmetic and all(map(computation.is_half, computation.main.inputs))):
+            return False
+        return self.rows * self.vectors <= 16 and self.items <= target.max_group_size
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         product = Product(kernel.computation)
@@ -55,13 +73,13 @@ class Direct(Schedule):
         tiles, panels, steps = blocks(product.rows, self.rows), blocks(product.columns, width), product.depth // deep
         batch, panel = variable("batch", product.batch), variable("panel", panels)
         row = variable("tile", tiles) * self.rows + variable("i", self.rows)
+        operand = "half" if self.half else product.scalar
 
         left = kernel.scope(deep)
-        value = product.left(left, batch, left.clamped(row, product.rows), vector("step", steps, deep))
-        left.lines.append(f"left[i] = {value.spread(deep)};")
+        sample = product.left(left, batch, left.clamped(row, product.rows), vector("step", steps, deep))
         right, column = kernel.scope(lanes), vector("j", self.vectors, lanes)
         if product.packable:
-            product.pack(kernel, width)
+            product.pack(kernel, width, image_width=IMAGE_WIDTH * self.image)
         terms = []
         for part in range(deep):
             k = variable("step", steps) * deep + Index(part)
@@ -69,13 +87,14 @@ class Direct(Schedule):
                 weight = product.packed(right, batch, panel, k, column)
             else:
                 weight = product.right(right, batch, k, right.clamped(panel * width + column, product.columns))
-            terms.append(f"total[i][j] += left[i]{f'.s{part}' * (deep > 1)} * {weight};")
+            terms.append(f"left[i]{f'.s{part}' * (deep > 1)} * {right.named(weight.spread(lanes).converted(operand))}")
+        added = Value(" + ".join(terms), operand, lanes).converted(product.scalar)
 
         kept = widest(product.columns, lanes)
-        result, at = kernel.scope(kept), panel * width + vector("j", width // kept, kept)
+        at = panel * width + vector("j", width // kept, kept)
         total = Value(f"(({vector_type(product.scalar, kept)}*)total[i])[j]", product.scalar, kept)
-        result.finish(product.result(batch, row, at), total)
         row_groups, column_groups = blocks(tiles, self.down), blocks(panels, self.across)
+        each_row = unrolled("i", self.rows)
         body = f"""
             const int item = get_local_id(0), group = get_group_id(0), batch = group / {row_groups * column_groups};
             const int panel = group % {column_groups} * {self.across} + item % {self.across};
@@ -83,27 +102,21 @@ class Direct(Schedule):
             if (tile >= {tiles} || panel >= {panels}) return;
             {vector_type(product.scalar, lanes)} total[{self.rows}][{self.vectors}] = {{0}};
             for (int step = 0; step < {steps}; step++) {{
-                {vector_type(product.scalar, deep)} left[{self.rows}];
-                #pragma unroll
-                for (int i = 0; i < {self.rows}; i++) {{
+                {vector_type(operand, deep)} left[{self.rows}];
+                {each_row} {{
                     {left}
+                    left[i] = {sample.spread(deep).converted(operand)};
                 }}
-                #pragma unroll
-                for (int j = 0; j < {self.vectors}; j++) {{
+                {unrolled("j", self.vectors)} {{
                     {right}
-                    #pragma unroll
-                    for (int i = 0; i < {self.rows}; i++) {{
-                        {chr(10).join(terms)}
-                    }}
+                    {each_row} total[i][j] = total[i][j] + {added};
                 }}
             }}
-            #pragma unroll
-            for (int i = 0; i < {self.rows}; i++) {{
-                #pragma unroll
-                for (int j = 0; j < {width // kept}; j++) {{
-                    if ({row} < {product.rows} && {at.with_lane(Index())} < {product.columns}) {{
-                        {result}
+            {each_row} {{
+                {unrolled("j", width // kept)} {{
+                    if ({row} < {product.rows} && {at.with_lane(ZERO)} < {product.columns}) {{
+                        {kernel.scope(kept).finish(product.result(batch, row, at), total)}
                     }}
                 }}
             }}"""
-        return kernel.finish(body, (product.batch * row_groups * column_groups,), (self.down * self.across,))
+        return kernel.finish(body, (product.batch * row_groups * column_groups,), (self.items,))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from clinfer.kernels.estimate import Staged, Work
+from clinfer.kernels.estimate import Costs, Staged, Work
 from clinfer.kernels.staging import Staging, Tiling
 from clinfer.kernels.target import Target
 from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
@@ -14,6 +14,26 @@ class Tensor(Staged):
     """A warp sums `rows` × `vectors` squares of 16, and a work-group is `down` × `across` × `slices` warps."""
 
     name = "tensor"
+    costs = Costs(
+        arithmetic=0.82,
+        load=0.69,
+        copy=5.2,
+        step=12,
+        bandwidth=420,
+        lone_bandwidth=2500,
+        shared_bandwidth=29,
+        lockstep=0.74,
+        serial=0.5,
+        latency=180,
+        barrier=42,
+        start=4400,
+        group=350,
+        result=28,
+        slice=0.72,
+        overlap=0.64,
+        fetch_code=6.2,
+        registers=30,
+    )
 
     @property
     def items(self) -> int:
@@ -35,7 +55,7 @@ class Tensor(Staged):
             "stages": (2, 3, 4),
             "rows": sides,
             "vectors": (1, 2, 3, 4),
-            "down": (*sides, 8),
+            "down": (*sides, 7, 8),
             "across": sides,
         }
 

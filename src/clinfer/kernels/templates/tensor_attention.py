@@ -32,7 +32,7 @@ class TensorAttention(Schedule):
         heads = Heads(computation)
         squares = -(-typical(heads.keys) // 16)
         if typical(heads.count * blocks(heads.queries, 16)) >= 8 * target.compute_units:
-            first = cls(4, 1, min(squares, 4))
+            first = cls(4, 1, min(squares, 2))
         else:
             slices = 8 if squares > 8 else 4
             first = cls(

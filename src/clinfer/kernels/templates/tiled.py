@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from clinfer.kernels.estimate import Staged, Work
+from clinfer.kernels.estimate import Costs, Staged, Work
 from clinfer.kernels.index import variable, vector
 from clinfer.kernels.schedule import powers_of_two
 from clinfer.kernels.staging import Staging, Tiling
@@ -18,6 +18,26 @@ class Tiled(Staged):
     """A work-item sums `rows` × `vectors` of four columns, and a work-group is `down` × `across` × `slices` of them."""
 
     name = "tiled"
+    costs = Costs(
+        arithmetic=1,
+        load=1.4,
+        copy=1.7,
+        step=59,
+        bandwidth=91,
+        lone_bandwidth=2200,
+        shared_bandwidth=150,
+        lockstep=0.057,
+        serial=0.8,
+        latency=300,
+        barrier=49,
+        start=3200,
+        group=13,
+        result=29,
+        slice=1.8,
+        overlap=0.5,
+        fetch_code=2.5,
+        registers=30,
+    )
 
     @property
     def items(self) -> int:

@@ -1,0 +1,89 @@
+"""Moves arrays to and from the arena, through page-locked memory where the device has memory of its own."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from clinfer.graph import Array
+from clinfer.opencl import Buffer, Context, PinnedMemory, Queue
+
+PIECE = 1 << 20
+"""Large arrays go in pieces, so that copying one to the staging area overlaps the transfer of another."""
+
+MOST_STAGED = 256 << 20
+COPIERS = 4
+
+
+class Transfers:
+    """Between `begin` and `end`, transfers may still be under way."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._staged = not context.device.shares_host_memory
+        self._staging: PinnedMemory | None = None
+        self._copiers = ThreadPoolExecutor(COPIERS, "clinfer-copy")
+        self._used = 0
+        self._arrivals: list[tuple[Array, Array]] = []
+        self._unfinished = False
+
+    def begin(self) -> None:
+        if self._unfinished:  # The last run was interrupted.
+            self._context.wait()
+        self._unfinished = True
+        if self._staged and (self._staging.array.size if self._staging else 0) < self._used <= MOST_STAGED:
+            self._release_staging()
+            self._staging = self._context.pinned(self._used)
+        self._used, self._arrivals = 0, []
+
+    def _room(self, nbytes: int) -> Array | None:
+        """None until the staging area has grown to what the last run asked for."""
+        start, self._used = self._used, self._used + nbytes + -nbytes % 256
+        fits = self._staging is not None and self._used <= self._staging.array.size
+        return self._staging.array[start : start + nbytes] if self._staging and fits else None
+
+    def upload(self, queue: Queue, array: Array, buffer: Buffer, offset: int) -> None:
+        room = self._room(array.nbytes)
+        if room is None:
+            queue.write(buffer, array, offset=offset, blocking=False)
+        elif array.nbytes < 2 * PIECE:
+            np.copyto(room.view(array.dtype).reshape(array.shape), array)
+            queue.write(buffer, room, offset=offset, blocking=False)
+        else:
+            source = array.ravel().view(np.uint8)
+            for piece in self._copiers.map(lambda piece: _copied(room, source, piece), _pieces(room.size)):
+                queue.write(buffer, room[piece], offset=offset + piece.start, blocking=False)
+                queue.flush()
+
+    def download(self, queue: Queue, buffer: Buffer, offset: int, array: Array) -> None:
+        room = self._room(array.nbytes)
+        queue.read(buffer, array if room is None else room, offset=offset, blocking=False)
+        if room is not None:
+            self._arrivals.append((array.reshape(-1).view(np.uint8), room))
+
+    def end(self, queue: Queue) -> None:
+        queue.wait()
+        for target, room in self._arrivals:
+            if room.size < 2 * PIECE:
+                target[:] = room
+            else:
+                for copy in [self._copiers.submit(_copied, target, room, piece) for piece in _pieces(room.size)]:
+                    copy.result()
+        self._unfinished, self._arrivals = False, []
+
+    def _release_staging(self) -> None:
+        if self._staging:
+            self._staging.release()
+
+    def release(self) -> None:
+        self._copiers.shutdown()
+        self._release_staging()
+
+
+def _pieces(nbytes: int) -> list[slice]:
+    size = max(PIECE, -(-nbytes // (2 * COPIERS * 4096)) * 4096)
+    return [slice(start, start + size) for start in range(0, nbytes, size)]
+
+
+def _copied(target: Array, source: Array, piece: slice) -> slice:
+    target[piece] = source[piece]
+    return piece
