@@ -15,8 +15,8 @@ from report import Failures, Row, note, print_setting, print_table, ratio
 from timing import in_turns
 
 OWN_RUNTIMES = {"onnx": ("ONNX Runtime", peers.onnxruntime), "tflite": ("LiteRT", peers.litert)}
-PEER_STEPS = 16
-"""The peers' fast int8 kernels do not round as the reference kernels do."""
+OPENVINO_STEPS = 16
+"""Its int8 kernels do not round as LiteRT's reference kernels do."""
 
 
 def _openvino(path: Path, feeds: Feeds, expected: Outputs, threads: int) -> dict[str, Runner]:
@@ -24,7 +24,7 @@ def _openvino(path: Path, feeds: Feeds, expected: Outputs, threads: int) -> dict
     if not find_spec("openvino"):
         return {}
     try:
-        return {"OpenVINO": checked(peers.openvino(path, feeds, threads), expected, steps=PEER_STEPS)}
+        return {"OpenVINO": checked(peers.openvino(path, feeds, threads), expected, steps=OPENVINO_STEPS)}
     except Exception as error:
         note(f"{path.stem}: OpenVINO is left out: {' '.join(str(error).split())[:200]}")
         return {}
@@ -41,7 +41,7 @@ def measure(name: str, options: Options, threads: int) -> Row:
         if tuned:
             ours["tuned"] = checked(harness.runner(stack.enter_context(tuned), feeds), expected)
         own, start_own = OWN_RUNTIMES[model.format]
-        rivals = {own: checked(start_own(path, feeds, threads), expected, steps=PEER_STEPS)}
+        rivals = {own: start_own(path, feeds, threads)}
         rivals |= _openvino(path, feeds, expected, threads)
         ms = in_turns(rivals | ours, options.rounds)
     best = ms["tuned" if tuned else "untuned"]

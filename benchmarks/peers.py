@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from checks import Outputs, Runner
 from model_cache import Feeds
 
@@ -14,10 +15,13 @@ __all__ = ["litert", "onnxruntime", "onnxruntime_session", "openvino", "oracle",
 
 
 def oracle(path: Path, feeds: Feeds) -> Outputs:
-    """The outputs of the model's own runtime. LiteRT's fast int8 kernels round otherwise than its reference ones."""
+    """The outputs of the model's own runtime. For quantized TFLite models, those of its reference kernels."""
     if path.suffix == ".onnx":
         return onnxruntime(path, feeds)()
-    return litert(path, feeds, reference=any(array.dtype.itemsize == 1 for array in feeds.values()))()
+    from ai_edge_litert.interpreter import Interpreter
+
+    quantized = any(tensor["dtype"] in (np.int8, np.uint8) for tensor in Interpreter(str(path)).get_tensor_details())
+    return litert(path, feeds, reference=quantized)()
 
 
 def onnxruntime_session(path: Path, threads: int = 0) -> Any:
