@@ -5,29 +5,25 @@ import functools
 import pytest
 
 from clinfer import Session
-from clinfer.opencl import Context
+
+ON_GPU = [pytest.mark.slow, pytest.mark.gpu]
 
 
-@pytest.fixture(scope="session")
-def context():
-    with Context() as opened:
-        yield opened
-
-
-def _run(request, model, feeds, signature=None, half=False):
+def _run(way, context_on, model, feeds, signature=None, half=False):
     """`half` asks for fp16 where there is a device."""
-    on_device = {}
-    if request.param != "reference":
-        on_device = {"device": request.getfixturevalue("context"), "precision": "fp16" if half else "fp32"}
-    with Session(model, backends=[request.param], signature=signature, **on_device) as session:
+    backend, _, kind = way.partition("-")
+    on_device = {"device": context_on(kind), "precision": "fp16" if half else "fp32"} if kind else {}
+    with Session(model, backends=[backend], signature=signature, **on_device) as session:
         return list(session.run(feeds).values())
 
 
-@pytest.fixture(params=["reference", pytest.param("fused", marks=pytest.mark.slow)])
-def run(request):
-    return functools.partial(_run, request)
+@pytest.fixture(
+    params=["reference", pytest.param("fused-cpu", marks=pytest.mark.slow), pytest.param("fused-gpu", marks=ON_GPU)]
+)
+def run(request, context_on):
+    return functools.partial(_run, request.param, context_on)
 
 
-@pytest.fixture(params=["reference", "fused", pytest.param("layered", marks=pytest.mark.slow)])
-def run_each_way(request):
-    return functools.partial(_run, request)
+@pytest.fixture(params=["reference", "fused-cpu", "layered-cpu", pytest.param("fused-gpu", marks=ON_GPU)])
+def run_each_way(request, context_on):
+    return functools.partial(_run, request.param, context_on)
