@@ -44,8 +44,10 @@ def litert(path: Path, feeds: Feeds, threads: int = 1, *, reference: bool = Fals
 
     kernels = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
     interpreter = Interpreter(str(path), num_threads=threads, experimental_op_resolver_type=kernels)
-    interpreter.allocate_tensors()
     inputs = [(detail["index"], feeds[detail["name"]]) for detail in interpreter.get_input_details()]
+    for index, array in inputs:
+        interpreter.resize_tensor_input(index, array.shape)
+    interpreter.allocate_tensors()
     outputs = [detail["index"] for detail in interpreter.get_output_details()]
 
     def run() -> Outputs:
