@@ -50,7 +50,7 @@ def recurrent():
     m = OnnxSketch()
     x = m.feed(m.normal(1, 1, 6), ("length", "batch", 6))
     model = m.model(*m.node("LSTM", x, m.normal(1, 32, 6) / 3, m.normal(1, 32, 8) / 3, hidden_size=8, outputs=2))
-    sizes = [(5, 1), (8, 2), (12, 3), (7, 1), (30, 4), (40, 2), (9, 5), (17, 1), (26, 2), (61, 3), (3, 7)]
+    sizes = [(5, 1), (8, 2), (12, 3), (7, 1), (30, 4), (60, 2), (9, 5), (17, 1), (26, 2), (41, 3), (3, 7)]
     return model, [{"x0": m.normal(length, batch, 6)} for length, batch in sizes]
 
 

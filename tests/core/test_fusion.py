@@ -1,12 +1,14 @@
 """Which kernels a graph becomes. Every rewrite is checked to keep the results too."""
 
+import functools
+
 import numpy as np
 import pytest
 from core import kernel_cases as cases
 from core.harness import Sketch, assert_close, matrix
 
 from clinfer.backends.fusion import fuse
-from clinfer.graph import compose, evaluate
+from clinfer.graph import Builder, Layer, compose, evaluate
 from clinfer.passes import optimise
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -110,6 +112,17 @@ def test_a_recurrent_state_is_computed_once_a_step():
     assert sum(ops(group).count("sigmoid") for group in groups) == 30
 
 
+@pytest.mark.parametrize(("count", "launches"), [(3, 1), (15, 1), (16, 3), (300, 22)])
+def test_steps_are_stacked_sixteen_at_a_time(count, launches):
+    def build(b):
+        b.node = functools.partial(Builder.node, b)
+        b.layers = (Layer("loop", "Loop"),)
+        return b.concat([b.reduce(b.floats(2, 3), "sum", [0]) for _ in range(count)], 0)
+
+    stacks = [group.anchor for group in groups_of(build) if group.anchor.op == "concat"]
+    assert [len(each.inputs) for each in stacks] == [16] * launches
+
+
 def _long_chain(b):
     x = b.floats(5)
     for _ in range(1500):
@@ -119,7 +132,8 @@ def _long_chain(b):
 
 def _many_outputs(b):
     x = b.reduce(b.floats(3, 4), "sum", [1])
-    return [b.add(x, b.floats(3, 1)) if at < 60 else b.mul(x, at) for at in range(200)]
+    outputs = [b.add(x, b.floats(3, 1)) for _ in range(45)]
+    return outputs + [b.apply(op, each) for each in outputs for op in ("neg", "abs")]
 
 
 def _wide_sum(b):
@@ -129,12 +143,19 @@ def _wide_sum(b):
     return terms[0]
 
 
-@pytest.mark.parametrize("build", [_long_chain, _many_outputs, _wide_sum])
+def _wide_choice(b):
+    x = b.floats(3)
+    for _ in range(100):
+        x = b.where(b.feed([True, False, False]), b.floats(3), x)
+    return x
+
+
+@pytest.mark.parametrize("build", [_long_chain, _many_outputs, _wide_sum, _wide_choice])
 def test_kernels_stay_within_what_every_driver_accepts(build):
     """OpenCL promises 1,024 bytes of arguments."""
     for group in groups_of(build):
         assert len(group.members) + len(group.loose) < 400
-        assert 8 * (sum(each.size > 1 for each in group.inputs) + len(group.outputs)) <= 900
+        assert 16 * (sum(each.size > 1 for each in group.inputs) + len(group.outputs)) <= 900
 
 
 @matrix({"float64": np.float64}, quick=2, slow=0)

@@ -58,6 +58,7 @@ def test_threads_cannot_be_set_on_a_given_context(context_on):
 def test_threads_bound_a_cpu_device():
     with Session(MODEL, "cpu", threads=1) as session:
         assert session.device.compute_units == 1
+        assert len(session.profile(FEEDS).kernels) == 2
         assert_right(session.run(FEEDS))
 
 

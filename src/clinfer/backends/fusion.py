@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 
 from clinfer.graph import Graph, Layer, Tensor
 from clinfer.graph.operators import OPERATORS, Kind
+from clinfer.passes.stacking import STACKED_PARTS
 
 MOST_MEMBERS = 96
 MOST_BUFFERS = 48
-MOST_ARGUMENTS = 112
-"""Of inputs and members, any of which may be an output. OpenCL promises room for 128 pointers."""
+"""Inputs and outputs. Each takes 16 of the 1,024 bytes of arguments that OpenCL promises."""
 CHEAP = 4
 """A loose expression up to this cost may be computed several times over."""
 COSTLIEST = 48
@@ -48,6 +48,16 @@ def stored(tensor: Tensor) -> Tensor:
     while tensor.op == "reshape":
         tensor = tensor.inputs[0]
     return tensor
+
+
+def is_stack(node: Tensor) -> bool:
+    """Whether it is a concatenation whose kernel is the same whatever its parts are made of: all come from memory."""
+    return node.op == "concat" and len(node.inputs) >= STACKED_PARTS
+
+
+def _buffers(inputs: Iterable[Tensor]) -> int:
+    """A lone constant is written into the source."""
+    return len({each for each in inputs if each.constant is None or each.size > 1})
 
 
 def fuse(graph: Graph, refusal: Callable[[Tensor], str | None], across_layers: bool) -> list[Group]:
@@ -105,7 +115,7 @@ class _Fusion:
         readers = self.consumers[node]
         while len(readers) == 1 and readers[0].op == "reshape":
             readers = self.consumers[readers[0]]
-        if node in self.results:
+        if node in self.results or is_stack(node):
             return False
         if not self.across_layers and node.op != "transpose" and any(each.layers != node.layers for each in readers):
             return False
@@ -125,7 +135,11 @@ class _Fusion:
         return False
 
     def _prepare_operands(self, node: Tensor, kind: Kind) -> None:
-        """Stores the loose operands that the node would compute too many times."""
+        """Stores the loose operands that the node would compute too many times, or that read too many buffers."""
+        costly = sum(map(self._total_cost, node.inputs)) > MOST_BUFFERS // 4
+        if is_stack(node) or (costly and _buffers(self._reads(node.inputs)[1]) >= MOST_BUFFERS):
+            for source in node.inputs:
+                self._store(source)
         for source in node.inputs:
             if not self._total_cost(source) or self._is_view(source):
                 continue
@@ -179,9 +193,7 @@ class _Fusion:
                 continue
             loose, inputs = self._reads(source for source in node.inputs if source not in group.members)
             needed = {self.owner[each] for each in inputs if each in self.owner}
-            buffers = len(group.inputs) + len(inputs)
-            crowded = buffers > MOST_BUFFERS or buffers + len(group.members) >= MOST_ARGUMENTS
-            if group in needed or crowded or any(map(group.members.__contains__, loose)):
+            if group in needed or self._is_crowded(group, inputs) or any(map(group.members.__contains__, loose)):
                 continue
             if any(self.turn[each] > self.turn[group] for each in needed):
                 if group in self.awaited:
@@ -190,6 +202,13 @@ class _Fusion:
             self._add(group, node, order, loose, inputs)
             return True
         return False
+
+    def _is_crowded(self, group: Group, more_inputs: list[Tensor]) -> bool:
+        inputs = [*group.inputs, *more_inputs]
+        if len(inputs) + len(group.members) < MOST_BUFFERS:
+            return False
+        wanted = [each in self.results or not group.members.keys() >= {*self.consumers[each]} for each in group.members]
+        return _buffers(inputs) + sum(wanted) >= MOST_BUFFERS
 
     def _has_room(self, group: Group, node: Tensor) -> bool:
         # A scatter builds its result in memory, so there is no moment at which an element is known to be final.

@@ -7,6 +7,7 @@ from clinfer.passes.lowering import lower
 from clinfer.passes.padding import fold_padding
 from clinfer.passes.scaling import fold_scaling
 from clinfer.passes.siblings import merge_siblings
+from clinfer.passes.stacking import stack_evenly
 
 __all__ = ["optimise"]
 
@@ -18,4 +19,4 @@ def optimise(graph: Graph, across_layers: bool, widest_head: int) -> Graph:
     graph = sink_transposes(graph)
     if across_layers:
         graph = fold_scaling(fold_padding(graph))
-    return lower(graph)
+    return stack_evenly(lower(graph))

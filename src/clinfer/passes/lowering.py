@@ -8,9 +8,6 @@ import numpy as np
 from clinfer.graph import Builder, Graph, Tensor
 from clinfer.passes.rewrite import rewrite, scalar_of, sole_consumers
 
-MOST_PARTS = 24
-"""Of a concatenation, as each part is an argument of its kernel."""
-
 _SMOOTH = ("erf", "tanh", "sigmoid", "exp", "softmax")
 """Consumers that a last-bit difference cannot flip, as it could a rounding or a comparison."""
 
@@ -24,17 +21,14 @@ def lower(graph: Graph) -> Graph:
             axes = [node.attrs["axis"]]
             powers = b.apply("exp", b.sub(x, b.reduce(x, "max", axes)))
             return b.mul(powers, b.div(1, b.reduce(powers, "sum", axes)))
-        if node.op == "concat" and len(node.inputs) > MOST_PARTS:
-            parts = [new[part] for part in node.inputs]
-            while len(parts) > 1:
-                parts = [b.concat(parts[at : at + MOST_PARTS], **node.attrs) for at in range(0, len(parts), MOST_PARTS)]
-            return parts[0]
         number = scalar_of(node.inputs[1]) if node.op in ("pow", "div") and node.dtype.kind == "f" else None
         if number is None:
             return None
         if node.op == "pow":
             return _power(b, x, number)
-        smooth = abs(math.frexp(number)[0]) == 0.5 or (node in sole and sole[node].op in _SMOOTH)
+        # A mean's divisor changes with the shape, and its kernel must not.
+        exact = abs(math.frexp(number)[0]) == 0.5 and x.op != "reduce"
+        smooth = exact or (node in sole and sole[node].op in _SMOOTH)
         return b.mul(x, 1 / number) if smooth and node.dtype == np.float32 and 1e-30 < abs(number) < 1e30 else None
 
     return rewrite(graph, replace)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from clinfer.backends.fusion import Group
+from clinfer.backends.fusion import Group, is_stack, stored
 from clinfer.graph import Constant, DType, Tensor
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.kernels import Computation, Step
@@ -35,7 +35,7 @@ def describe(group: Group, storage: Callable[[Tensor], DType]) -> Work:
             return numbers[tensor]
         dtype = _name(tensor.dtype)
         if tensor in group.members or tensor in group.loose:
-            sources = tuple(map(number_of, tensor.inputs))
+            sources = tuple(map(own_argument if is_stack(tensor) else number_of, tensor.inputs))
             attrs = tuple(pair for pair in tensor.attrs.items() if pair[0] not in ("shape", "dtype"))
             step = Step(tensor.op, sources, attrs, tensor.shape, dtype, tensor in group.members)
         elif tensor.constant is not None and _is_literal(tensor.constant):
@@ -49,6 +49,14 @@ def describe(group: Group, storage: Callable[[Tensor], DType]) -> Work:
         numbers[tensor] = len(steps)
         steps.append(step)
         return numbers[tensor]
+
+    def own_argument(part: Tensor) -> int:
+        """Even for a repeated part, so that repeats do not change the program."""
+        if part.constant is not None:
+            return number_of(part)
+        inputs.append(stored(part))
+        steps.append(Step("input", (), (("stored", _name(storage(inputs[-1]))),), part.shape, _name(part.dtype)))
+        return len(steps) - 1
 
     anchor = number_of(group.anchor)
     outputs = tuple((number_of(tensor), _name(storage(tensor))) for tensor in group.outputs)

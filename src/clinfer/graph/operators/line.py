@@ -42,7 +42,7 @@ def _infer_scatter(x: Tensor, indices: Tensor, updates: Tensor, *, combiner: str
 
 
 def _scatter(x: Array, indices: Array, updates: Array, *, combiner: str, axis: int) -> Array:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = checked_indices(indices, x.shape[axis])
     result = widened(x).copy()
     if combiner == "last":

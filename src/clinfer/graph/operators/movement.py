@@ -47,9 +47,8 @@ def _infer_slice(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Sig
 
 
 def _slice(x: Array, *, starts: Shape, steps: Shape, shape: Shape) -> Array:
-    return x[(*(slice(start, None, step) for start, step in zip(starts, steps, strict=True)), ...)][
-        (*map(slice, shape), ...)
-    ]
+    cuts = tuple(slice(start, None, step) for start, step in zip(starts, steps, strict=True))
+    return x[cuts][tuple(map(slice, shape))]
 
 
 def _infer_pad(x: Tensor, value: Tensor, *, pads: Pads, mode: str) -> Signature:
