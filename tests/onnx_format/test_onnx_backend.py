@@ -30,7 +30,6 @@ KNOWN_FAILURES = {
     "test_dft_inverse": NOISE,
     "test_dft_inverse_opset19": NOISE,
 }
-KNOWN_DEVICE_FAILURES = {**KNOWN_FAILURES}
 
 
 @pytest.fixture(scope="module")
@@ -64,14 +63,14 @@ def failure(case, backends):
     return None
 
 
-def assert_only_known(errors, known):
+def assert_only_known(errors):
     failures = {name: " ".join(repr(error).split())[:300] for name, error in errors.items() if error is not None}
-    assert {name: text for name, text in failures.items() if name not in known} == {}
+    assert {name: text for name, text in failures.items() if name not in KNOWN_FAILURES} == {}
     assert len(errors) - len(failures) > PASSED_BY_ONNX_RUNTIME
 
 
 def test_node_tests_on_the_reference_back_end(cases):
-    assert_only_known({case.name: failure(case, ["reference"]) for case in cases}, KNOWN_FAILURES)
+    assert_only_known({case.name: failure(case, ["reference"]) for case in cases})
 
 
 @pytest.mark.slow
@@ -85,7 +84,7 @@ def test_node_tests_on_the_device(cases):
             errors[case.name] = failure(case, ["fused", "reference"])
     passed = sum(error is None for error in errors.values())
     print(f"{passed} of {len(cases)} node tests pass, {without_host} of them with no host layer")
-    assert_only_known(errors, KNOWN_DEVICE_FAILURES)
+    assert_only_known(errors)
     assert without_host >= LEAST_WITHOUT_HOST
 
 
