@@ -1,10 +1,6 @@
 import pytest
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: compiles hundreds of programs, so it runs only with -m slow")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and "slow" not in item.config.getoption("markexpr"):
         pytest.skip("it compiles hundreds of programs: run it with -m slow")
