@@ -10,7 +10,7 @@ import pytest
 
 from clinfer.backends.names import parse_backends
 from clinfer.graph import Builder, Graph, Layer, evaluate
-from clinfer.kernels import generate
+from clinfer.kernels import Target, generate
 from clinfer.progress import silent
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.options import Options, target_for
@@ -44,6 +44,12 @@ WAYS = [
     Way("nvidia", "fused", "fp16"),
 ]
 SINGLE = [way for way in WAYS if way.precision == "fp32"]
+TARGETS = [
+    Target("cpu", 4, 256, 1 << 18, 8),
+    Target("desktop", 20, 256, 1 << 15, 4),
+    Target("mobile", 4, 64, 1 << 14, 4),
+]
+"""For tests that write kernels and run none."""
 
 
 def matrix(cases, ways=WAYS, quick=1, slow=1):

@@ -6,14 +6,20 @@ import random
 import numpy as np
 import pytest
 from core import kernel_cases as cases
-from core.harness import assert_close, matrix
+from core.harness import TARGETS, assert_close, matrix
 from core.onnx_sketch import OnnxSketch, oracle
 
 from clinfer import Session
+from clinfer.backends.names import parse_backends
+from clinfer.formats import load_model
 from clinfer.graph import compose
 from clinfer.opencl import Buffer
+from clinfer.passes.precision import fits_half
+from clinfer.runtime.blueprint import draw_up
 from clinfer.runtime.engine import PLANS_KEPT
+from clinfer.runtime.options import Options
 from clinfer.runtime.plan import DevicePlan
+from clinfer.runtime.scheduling import Scheduler
 
 HANDFUL = 6
 
@@ -50,7 +56,7 @@ def recurrent():
     m = OnnxSketch()
     x = m.feed(m.normal(1, 1, 6), ("length", "batch", 6))
     model = m.model(*m.node("LSTM", x, m.normal(1, 32, 6) / 3, m.normal(1, 32, 8) / 3, hidden_size=8, outputs=2))
-    sizes = [(5, 1), (8, 2), (12, 3), (7, 1), (30, 4), (60, 2), (9, 5), (17, 1), (26, 2), (41, 3), (3, 7)]
+    sizes = [(5, 1), (8, 2), (12, 3), (7, 1), (30, 4), (60, 2), (9, 5), (17, 1), (26, 2), (55, 3), (3, 7)]
     return model, [{"x0": m.normal(length, batch, 6)} for length, batch in sizes]
 
 
@@ -65,6 +71,20 @@ def test_new_shapes_compile_nothing(context, make):
                 assert_close(got[name], wanted[name], 1e-4, f"{name} for {feeds['x0'].shape}")
             builds.append(context.builds)
     assert builds[-1] == builds[HANDFUL - 1], builds
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.family)
+@pytest.mark.parametrize(("make", "axes"), [(convolutional, (0, 2, 3)), (attentive, (0, 1))])
+def test_sources_settle_while_shapes_grow(target, make, axes):
+    """Counts of tiles that are equal while shapes are small must not be taken for one number."""
+    (model, (example, *_)), chance = make(), random.Random(0)
+    start, scheduler, sources = load_model(model, None).start, Scheduler(target, lambda key: None), []
+    for turn in range(25):
+        shape = [chance.randint(2, 12 + 10 * turn) if axis in axes else n for axis, n in enumerate(example["x0"].shape)]
+        graph = start.trace({name: np.broadcast_to(each.flat[0], shape) for name, each in example.items()}).graph
+        blueprint = draw_up(graph, Options(parse_backends(["fused"])), target, 128, fits_half)
+        sources.append({each.code.source for each in scheduler.schedule(list(blueprint.work.values()))})
+    assert set().union(*sources[HANDFUL:]) <= set().union(*sources[:HANDFUL])
 
 
 def _moves(n):

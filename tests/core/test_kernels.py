@@ -18,7 +18,7 @@ def some(names):
     return {name: CASES[name] for name in names.split()}
 
 
-@matrix(PRODUCTS | ATTENTIONS, quick=1, slow=2)
+@matrix(PRODUCTS | ATTENTIONS)
 def test_contraction(rig, case):
     rig.check(case)
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from core.harness import matrix
+from core.harness import TARGETS, matrix
 from core.onnx_sketch import oracle
 from core.random_graphs import random_model
 
@@ -13,17 +13,11 @@ from clinfer.backends.fusion import stored
 from clinfer.backends.names import parse_backends
 from clinfer.formats import load_model
 from clinfer.graph import evaluate
-from clinfer.kernels import Target, generate, template_for
+from clinfer.kernels import generate, template_for
 from clinfer.passes import optimise
 from clinfer.passes.precision import fits_half
 from clinfer.runtime.blueprint import draw_up
 from clinfer.runtime.options import Options
-
-TARGETS = [
-    Target("cpu", 4, 256, 1 << 18, 8),
-    Target("desktop", 20, 256, 1 << 15, 4),
-    Target("mobile", 4, 64, 1 << 14, 4),
-]
 
 
 def traced(model, feeds):

@@ -12,7 +12,7 @@ from clinfer.kernels.computation import Step
 from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, reshaped, variable
 from clinfer.kernels.movement import MOVEMENTS
 from clinfer.kernels.values import COMPUTED_AS, Memory, Value, literal, vector_type
-from clinfer.kernels.varying import Size, Varying, divides
+from clinfer.kernels.varying import Size, Varying, divides, is_rounded
 
 if TYPE_CHECKING:
     from clinfer.kernels.writer import KernelWriter
@@ -60,7 +60,7 @@ class Scope:
     def inside(self, index: Index, extent: Size) -> tuple[list[str], Index] | None:
         """The conditions for 0 ≤ index < extent, and an index that is safe either way, since some compilers run both
         arms of a guarded load. None if the lanes of a vector may disagree."""
-        if index.within(extent):
+        if index.within(extent) and (index.has_lane or not is_rounded(index.highest())):
             return [], index
         start, unit = index, 1
         if index.has_lane:

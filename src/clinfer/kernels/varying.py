@@ -17,22 +17,26 @@ PLACEHOLDER = re.compile("⟦(.*?)⟧")
 
 
 class Varying:
-    """`samples[0]` is the present value. `factor` divides every value that it could ever take."""
+    """`samples[0]` is the present value. `factor` divides every value that it could ever take.
 
-    __slots__ = ("factor", "samples")
+    `origin` tells apart results of rounding, which are often equal by chance. It is 0 for all others.
+    """
 
-    def __init__(self, samples: tuple[Any, ...], factor: int = 1) -> None:
+    __slots__ = ("factor", "origin", "samples")
+
+    def __init__(self, samples: tuple[Any, ...], factor: int = 1, origin: int = 0) -> None:
         self.samples = samples
         self.factor = factor
+        self.origin = origin
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Varying) and self.samples == other.samples
+        return isinstance(other, Varying) and (self.samples, self.origin) == (other.samples, other.origin)
 
     def __hash__(self) -> int:
         return hash(self.samples)
 
     def __repr__(self) -> str:
-        return f"⟦{','.join(map(repr, self.samples))}⟧"
+        return f"⟦{','.join(map(repr, (*self.samples, self.origin)))}⟧"
 
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Varying):
@@ -85,8 +89,16 @@ def _pairs(a: Size, b: Size) -> Iterable[tuple[int, int]]:
 def _combine(function: Callable[[int, int], int], a: Size, b: Size, factor: int) -> Size:
     samples = tuple(function(x, y) for x, y in _pairs(a, b))
     # Rounding can make unequal extents equal by chance, and the next shape would then need another program.
-    by_chance = function in (operator.floordiv, operator.mod) and not divides(b, a)
-    return samples[0] if len(set(samples)) == 1 and not by_chance else Varying(samples, factor)
+    rounds = function in (operator.floordiv, operator.mod) and not divides(b, a)
+    inherits = function in (operator.add, operator.mul) and (is_rounded(a) or is_rounded(b))
+    if factor and (rounds or inherits):
+        return Varying(samples, factor, hash((function.__name__, repr(a), repr(b))))
+    return samples[0] if len(set(samples)) == 1 else Varying(samples, factor)
+
+
+def is_rounded(size: Size) -> bool:
+    """Whether it follows from rounding a varying extent, so that what holds for its samples may not last."""
+    return isinstance(size, Varying) and size.origin != 0
 
 
 def present(size: Size) -> int:
