@@ -49,10 +49,13 @@ class Session:
         family: str | None = None,
         share_scratch: bool = True,
         reuse_tensors: bool = True,
+        chain_kernels: bool = True,
         progress: Progress = silent,
     ) -> None:
         kept = frozenset([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
-        options = Options(parse_backends(backends), precision == "fp16", kept, share_scratch, reuse_tensors)
+        options = Options(
+            parse_backends(backends), precision == "fp16", kept, share_scratch, reuse_tensors, chain_kernels
+        )
         _refuse(precision not in ("fp32", "fp16"), f"precision is 'fp32' or 'fp16', not {precision!r}")
         _refuse(tuning not in (None, *LEVELS), f"tuning is None or one of {', '.join(LEVELS)}, not {tuning!r}")
         _refuse(tuning_budget is not None and tuning is None, "tuning_budget needs a tuning level")
@@ -120,10 +123,11 @@ class Session:
 
     def profile(self, inputs: Mapping[str, Any]) -> Profile:
         """Times each launch of one run, after another to warm up."""
-        self.run(inputs)
+        self._open_engine()
         with self._lock:
-            recorder = ProfileRecorder(self._context)
-            self._run(inputs, recorder, on_device=False)
+            for _ in range(2):
+                recorder = ProfileRecorder(self._context)
+                self._run(inputs, recorder, on_device=False)
             return recorder.profile()
 
     def _run(self, inputs: Mapping[str, Any], recorder: Recorder, on_device: bool) -> dict[str, Any]:

@@ -76,6 +76,10 @@ class Staged(Schedule):
     @abc.abstractmethod
     def ranges(cls, target: Target) -> Mapping[str, Sequence[int]]: ...
 
+    @property
+    def is_light(self) -> bool:
+        return self.work().sums + self.work().operands <= 80
+
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
         return cls._ranked(computation, target)[0]

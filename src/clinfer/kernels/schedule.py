@@ -23,6 +23,11 @@ class Schedule(abc.ABC):
     def items(self) -> int:
         """In a work-group."""
 
+    @property
+    def is_light(self) -> bool:
+        """Whether a work-item makes do with the 128 registers that it would have in a chain."""
+        return True
+
     @classmethod
     @abc.abstractmethod
     def default(cls, computation: Computation, target: Target) -> Self: ...

@@ -88,8 +88,8 @@ class Staging:
         self.groups = product.batch * self._row_groups * self._panels
 
     def head(self) -> str:
+        self.kernel.share("uint", "shared", -(-self.tiling.nbytes // 16), lanes=4)
         return f"""
-            __local uint4 shared[{-(-self.tiling.nbytes // 16)}] __attribute__((aligned(128)));
             const int item = get_local_id(0), group = get_group_id(0), batch = group / {self._row_groups * self._panels};
             const int panel = group % {self._panels}, row_group = group / {self._panels} % {self._row_groups};"""
 

@@ -1,9 +1,9 @@
 """Puts a template's body, the arguments that it used and the functions that it named together into a program."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,32 @@ from clinfer.kernels.index import LANE, Index, variable, vector
 from clinfer.kernels.packing import Panels
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
-from clinfer.kernels.values import STORED_AS, Memory
+from clinfer.kernels.values import BYTES, STORED_AS, Memory, vector_type
 from clinfer.kernels.varying import PLACEHOLDER, Size, divides, present
 
 _NUMPY_TYPES = {scalar: np.dtype(name).type for name, scalar in STORED_AS.items()}
+
+
+class Operand(NamedTuple):
+    name: str
+    stored: str
+    in_arena: bool
+    written: bool = False
+    image: bool = False
+
+    @property
+    def declaration(self) -> str:
+        if self.image:
+            return f"__read_only image2d_t {self.name}"
+        return f"__global {'' if self.written else 'const '}{self.stored}* restrict {self.name}"
+
+
+class LocalArray(NamedTuple):
+    type: str
+    name: str
+    length: int
+    words: int
+    """Its size in units of 16 bytes, rounded up to keep the next array aligned."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +53,10 @@ class KernelCode:
     scalars: tuple[Any, ...]
     packings: Mapping[int, Panels]
     checks_indices: bool
+    operands: tuple[Operand, ...]
+    local_arrays: tuple[LocalArray, ...]
+    body: str
+    """The statements alone, for a chain to make a function of."""
 
 
 class KernelWriter:
@@ -39,6 +65,7 @@ class KernelWriter:
         self.target = target
         self.packings: dict[int, Panels] = {}
         self._checks_indices = False
+        self._local_arrays: list[LocalArray] = []
         self._names = itertools.count()
         self._inputs = {
             number: Memory(f"{computation.steps[number].op}{slot}", STORED_AS[computation.steps[number].attr("stored")])
@@ -61,6 +88,11 @@ class KernelWriter:
     def scope(self, lanes: int = 1) -> Scope:
         return Scope(self, lanes)
 
+    def share(self, scalar: str, name: str, length: int, lanes: int = 1) -> None:
+        """Declares an array in local memory."""
+        words = -(-length * lanes * BYTES[scalar] // 128) * 8
+        self._local_arrays.append(LocalArray(vector_type(scalar, lanes), name, length, words))
+
     def report_fault(self) -> str:
         self._checks_indices = True
         return "*fault = launch;"
@@ -82,17 +114,21 @@ class KernelWriter:
         assert f" {LANE} " not in body
         scalars: dict[str, str] = {}
         body = PLACEHOLDER.sub(lambda found: scalars.setdefault(found[1], f"n{len(scalars)}"), body)
-        parameters = [
-            f"__read_only image2d_t {each.name}"
-            if number in self.packings and self.packings[number].image_width
-            else f"__global const {each.stored}* restrict {each.name}"
-            for number, each in self._inputs.items()
+        steps, images = self.computation.steps, {number for number, each in self.packings.items() if each.image_width}
+        operands = (
+            *(
+                Operand(*each[:2], steps[number].op == "input", image=number in images)
+                for number, each in self._inputs.items()
+            ),
+            *(Operand(*each[:2], in_arena=True, written=True) for each in self._outputs.values()),
+        )
+        in_arena = [each.name for each in operands if each.in_arena]
+        parameters = [each.declaration for each in operands] + [f"const long {name}_start" for name in in_arena]
+        opening = [
+            f"__local {each.type} {each.name}[{each.length}] __attribute__((aligned(128)));"
+            for each in self._local_arrays
         ]
-        parameters += [f"__global {each.stored}* restrict {each.name}" for each in self._outputs.values()]
-        in_arena = [each.name for number, each in self._inputs.items() if self.computation.steps[number].op == "input"]
-        in_arena += [each.name for each in self._outputs.values()]
-        parameters += [f"const long {name}_start" for name in in_arena]
-        body = "".join(f"{name} += {name}_start;\n" for name in in_arena) + body
+        opening += [f"{name} += {name}_start;" for name in in_arena]
         parameters += ["__global int* fault", "const int launch"] * self._checks_indices
         values = []
         for samples, name in scalars.items():
@@ -104,13 +140,20 @@ class KernelWriter:
         x, y, z = (*group_size, 1, 1, 1)[:3]
         name = self._name()
         header = f"__kernel __attribute__((reqd_work_group_size({x}, {y}, {z})))\nvoid {name}(\n"
-        kernel = header + ",\n".join(parameters) + f"\n) {{\n{body}\n}}"
-        pragmas = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * ("double" in kernel)
-        pragmas += ["#pragma OPENCL EXTENSION cl_khr_fp16 : enable"] * ("convert_half" in kernel or "(half)" in kernel)
-        source = "\n\n".join(map(_indented, [*pragmas, *library.definitions(kernel), kernel])) + "\n"
+        source = program_text(["\n".join([header + ",\n".join(parameters), ") {", *opening, body, "}"])])
         columns, rows, layers = (*map(present, groups), 1, 1)[:3]
-        counts = (columns, rows, layers)
-        return KernelCode(name, source, counts, (x, y, z), tuple(values), self.packings, self._checks_indices)
+        return KernelCode(
+            name=name,
+            source=source,
+            groups=(columns, rows, layers),
+            group_size=(x, y, z),
+            scalars=tuple(values),
+            packings=self.packings,
+            checks_indices=self._checks_indices,
+            operands=operands,
+            local_arrays=tuple(self._local_arrays),
+            body=body,
+        )
 
     def _name(self) -> str:
         ops = dict.fromkeys(step.op for step in self.computation.steps if step.member)
@@ -120,6 +163,14 @@ class KernelWriter:
 def unrolled(name: str, count: int) -> str:
     """The head of a loop that the compiler must unroll, so that the arrays it indexes can be registers."""
     return f"#pragma unroll\nfor (int {name} = 0; {name} < {count}; {name}++)"
+
+
+def program_text(parts: Sequence[str]) -> str:
+    """The parts, laid out, under the extensions and library functions that they need."""
+    code = "\n".join(parts)
+    pragmas = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * ("double" in code)
+    pragmas += ["#pragma OPENCL EXTENSION cl_khr_fp16 : enable"] * ("convert_half" in code or "(half)" in code)
+    return "\n\n".join(map(_indented, [*pragmas, *library.definitions(code), *parts])) + "\n"
 
 
 def _indented(code: str) -> str:

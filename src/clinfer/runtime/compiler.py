@@ -23,6 +23,8 @@ class Compiler:
         self.weights = Weights(context)
         self.transfers = Transfers(context)
         self.fault = context.upload(np.zeros(1, np.int32))
+        self.arrivals = context.upload(np.zeros(1, np.uint32))
+        self.chaining = options.chain_kernels and options.backends.device == "fused" and target.family == "nvidia"
         self.tuning_results: list[TuningResult] = []
         self._progress = progress
         self._scheduler = Scheduler(target, self._stored_schedule)
@@ -42,11 +44,11 @@ class Compiler:
             self.tuning_results += self.tuner.tune(tasks_for(work, self.context, self.target))
         return self._scheduler.schedule(work)
 
-    def build(self, scheduled: list[Scheduled]) -> list[Program]:
-        sources = list(dict.fromkeys(each.code.source for each in scheduled))
-        built = self.context.programs(sources, build_options(self.context.device), progress=self._progress)
-        programs = dict(zip(sources, built, strict=True))
-        return [programs[each.code.source] for each in scheduled]
+    def build(self, sources: list[str]) -> list[Program]:
+        distinct = list(dict.fromkeys(sources))
+        built = self.context.programs(distinct, build_options(self.context.device), progress=self._progress)
+        programs = dict(zip(distinct, built, strict=True))
+        return [programs[source] for source in sources]
 
     def arena(self, nbytes: int) -> Buffer:
         """Plans take turns, so one arena serves them all. Outgrowing it releases it, and plans then bind again."""
@@ -66,6 +68,6 @@ class Compiler:
     def release(self) -> None:
         self.weights.release()
         self.transfers.release()
-        for buffer in (self.fault, self._scratch):
+        for buffer in (self.fault, self.arrivals, self._scratch):
             if buffer is not None:
                 buffer.release()

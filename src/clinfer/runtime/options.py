@@ -17,6 +17,7 @@ class Options:
     keep_fp32: frozenset[str] = frozenset()
     share_scratch: bool = True
     reuse_tensors: bool = True
+    chain_kernels: bool = True
 
 
 def target_for(context: Context, family: str | None = None) -> Target:

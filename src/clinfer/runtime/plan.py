@@ -1,8 +1,7 @@
 """A graph, for one set of shapes, as a flat list of launches with their arguments bound."""
 
-import itertools
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,16 @@ from clinfer.backends.fusion import Group, stored
 from clinfer.errors import InputError
 from clinfer.graph import Array, Graph, Tensor, evaluate
 from clinfer.graph.operators import compute
-from clinfer.opencl import DeviceArray, Launch, Queue
-from clinfer.runtime.binding import Place, bind
+from clinfer.kernels.chain import STALLED
+from clinfer.opencl import DeviceArray, Queue
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
+from clinfer.runtime.launches import Binder, Stretch
 from clinfer.runtime.recording import Recorder
 
 MOBILE_FLUSH_PERIOD = 24
+
+log = logging.getLogger("clinfer")
 
 
 class HostPlan:
@@ -31,24 +33,11 @@ class HostPlan:
             return {name: np.array(array, order="C") for name, array in evaluate(self.graph, values).items()}
 
 
-@dataclass
-class _Stretch:
-    """Launches, then the groups that the host computes before the next launch."""
-
-    groups: list[Group]
-    launches: list[Launch]
-    on_host: list[Group]
-
-
 class DevicePlan:
     def __init__(self, blueprint: Blueprint, compiler: Compiler) -> None:
         self.blueprint, self._compiler = blueprint, compiler
         self.scheduled = dict(zip(blueprint.work, compiler.schedule(blueprint), strict=True))
-        self._programs = compiler.build(list(self.scheduled.values()))
-        self._weights = [
-            compiler.weights.of(blueprint.work[group], each.code) for group, each in self.scheduled.items()
-        ]
-        self._checks_indices = any(each.code.checks_indices for each in self.scheduled.values())
+        self._binder = Binder(blueprint, self.scheduled, compiler)
         self._flush_period = MOBILE_FLUSH_PERIOD if compiler.target.family == "mobile" else 0
         computed = {tensor for group in blueprint.work for tensor in group.outputs}
         self._offsets = blueprint.memory.offsets
@@ -56,34 +45,20 @@ class DevicePlan:
             (name, each, self._offsets[stored(each)] if stored(each) in computed else None)
             for name, each in blueprint.graph.outputs.items()
         ]
-        self._bind()
+        self._arena = compiler.arena(blueprint.memory.nbytes)
+        self._bound: dict[bool, list[Stretch]] = {}
+        self._stretches(compiler.chaining)
 
-    def _bind(self) -> None:
-        blueprint, compiler = self.blueprint, self._compiler
-        arena = compiler.arena(blueprint.memory.nbytes)
-        launches = {}
-        for number, (group, work) in enumerate(blueprint.work.items()):
-            places = [
-                Place(arena, self._offsets[tensor] // blueprint.storage(tensor).itemsize)
-                if held is None
-                else Place(held)
-                for tensor, held in itertools.zip_longest((*work.inputs, *group.outputs), self._weights[number])
-            ]
-            code = self.scheduled[group].code
-            launches[group] = bind(self._programs[number], code, places, compiler.fault, number + 1)
-        self._stretches = [_Stretch([], [], [])]
-        for on_device, run in itertools.groupby(blueprint.groups, launches.__contains__):
-            groups = list(run)
-            if on_device:
-                self._stretches.append(_Stretch(groups, [launches[group] for group in groups], []))
-            else:
-                self._stretches[-1].on_host = groups
-        self._arena = arena
+    def _stretches(self, chained: bool) -> list[Stretch]:
+        if self._arena.released:
+            self._arena, self._bound = self._compiler.arena(self.blueprint.memory.nbytes), {}
+        if chained not in self._bound:
+            self._bound[chained] = self._binder.bind(self._arena, chained)
+        return self._bound[chained]
 
     def run(self, values: Mapping[str, Any], recorder: Recorder, on_device: bool = False) -> dict[str, Any]:
         """With `on_device`, outputs that the device computed stay there."""
-        if self._arena.released:
-            self._bind()
+        stretches = self._stretches(self._compiler.chaining and not recorder.times_kernels)
         context, transfers = self._compiler.context, self._compiler.transfers
         queue = recorder.queue(context)
         transfers.begin()
@@ -91,7 +66,7 @@ class DevicePlan:
         for name, tensor in self.blueprint.graph.inputs.items():
             on_host[tensor] = values[name]
             self._upload(queue, tensor, values[name])
-        for stretch in self._stretches:
+        for stretch in stretches:
             if stretch.launches:
                 queue.run(stretch.launches, self._flush_period)
                 recorder.launched(self.blueprint, self.scheduled, stretch.groups)
@@ -110,11 +85,17 @@ class DevicePlan:
                 outputs[name] = np.empty(tensor.shape, tensor.dtype)
                 transfers.download(queue, self._arena, offset, outputs[name])
         fault = np.zeros(1, np.int32)
-        if self._checks_indices:
+        if any(stretch.may_fault for stretch in stretches):
             transfers.download(queue, self._compiler.fault, 0, fault)
         transfers.end(queue)
         if fault[0]:
             queue.write(self._compiler.fault, np.zeros(1, np.int32))
+            if fault[0] == STALLED:
+                log.warning(
+                    "the GPU is shared, so its work-groups could not wait for each other: launching kernels singly"
+                )
+                self._compiler.chaining = False
+                return self.run(values, recorder, on_device)
             raise InputError(_out_of_range(list(self.scheduled)[fault[0] - 1]))
         return outputs
 

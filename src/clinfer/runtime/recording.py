@@ -13,6 +13,8 @@ from clinfer.runtime.scheduling import Scheduled
 
 
 class Recorder:
+    times_kernels = False
+
     def queue(self, context: Context) -> Queue:
         return context.queue
 
@@ -24,6 +26,8 @@ class Recorder:
 
 
 class ProfileRecorder(Recorder):
+    times_kernels = True
+
     def __init__(self, context: Context | None) -> None:
         # A profiling queue of its own, as other sessions or the application may be using the context's.
         self._context = context and Context.borrow(queue=context.queue.handle, cache=None)
@@ -88,7 +92,7 @@ def _kernel_time(blueprint: Blueprint, group: Group, scheduled: Scheduled, start
         name=scheduled.code.name,
         operator=operator,
         layers=tuple(layer.name for layer in layers),
-        shape=group.anchor.shape,
+        shape=group.outputs[-1].shape,
         schedule=str(scheduled.schedule),
         tuned=scheduled.tuned,
         start_ms=start_ms,

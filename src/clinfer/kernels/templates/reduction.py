@@ -112,7 +112,6 @@ class _ReductionKernel:
         self.count = self.rows.count // self.row_lanes
         self.outer = kernel.scope(self.row_lanes)
         self.row = unflatten(vector("row", self.count, self.row_lanes), kernel.computation.main.shape)
-        self.shared: list[str] = []
 
     def write(self) -> KernelCode:
         team, teams, run = self.schedule.team, self.schedule.teams, self.schedule.run
@@ -132,7 +131,6 @@ class _ReductionKernel:
             (f"item % {team}", f"item / {team}") if self.rows.along else (f"item / {teams}", f"item % {teams}")
         )
         body = f"""
-            {" ".join(self.shared)}
             const int item = get_local_id(0), member = {member};
             for (int turn = 0; turn < {run}; turn++) {{
                 const int wanted = (get_group_id(0) * {teams} + {which}) * {run} + turn;
@@ -195,7 +193,7 @@ class _ReductionKernel:
     def _across_team(self, value: Value, combiner: str) -> Value:
         team, teams = self.schedule.team, self.schedule.teams
         shared, apart = self.kernel.fresh_name("shared"), 1 if self.rows.along else teams
-        self.shared.append(f"__local {value.type} {shared}[{team * teams}];")
+        self.kernel.share(value.scalar, shared, team * teams, value.lanes)
         mine, other = (value._replace(text=f"{shared}[{at}]") for at in ("item", f"item + gap * {apart}"))
         self.outer.lines.append(f"""
             {mine} = {value};

@@ -67,8 +67,8 @@ class TensorAttention(Schedule):
         row, feature = vector("at", tall * width // 4, 4).divide(width)
         result = Value(heads.normalised("weighted", "sum", "float4"), "float", 4)
         each_score, each_mixed = unrolled("j", 2 * self.keys), unrolled("j", width // 8)
+        kernel.share("uint", "shared", self._nbytes(heads) // 16, lanes=4)
         body = f"""
-            __local uint4 shared[{self._nbytes(heads) // 16}];
             __local half* const queries = (__local half*)shared;
             __local half* const keys = queries + {tall * (depth + 8)};
             __local half* const values = keys + {long * (depth + 8)};

@@ -45,7 +45,7 @@ class TiledAttention(Schedule):
     def fits(self, computation: Computation, target: Target) -> bool:
         tall, long = self.rows * self.down, self.keys * self.across
         floats = (tall + long) * self._stride(Heads(computation)) + tall * (long + 4 + self.across)
-        small = self.items <= target.max_group_size and 4 * floats <= target.local_memory
+        small = self.items <= target.max_group_size and 4 * floats + 512 <= target.local_memory
         return small and long % 4 == 0 and self.rows * self.keys <= 32
 
     def _stride(self, heads: Heads) -> int:
@@ -76,11 +76,11 @@ class TiledAttention(Schedule):
         kind = vector_type("float", lanes)
         result = Value(heads.normalised(f"(({kind}*)&mixed[i][j])[part]", "sum", kind), "float", lanes)
         each_row, each_key, each_vector = unrolled("i", self.rows), unrolled("j", self.keys), unrolled("j", vectors)
+        kernel.share("float", "queries", tall * stride)
+        kernel.share("float", "keys_then_values", long * stride)
+        kernel.share("float", "weights", tall * (long + 4))
+        kernel.share("float", "shares", tall * self.across)
         body = f"""
-            __local float queries[{tall * stride}] __attribute__((aligned(16)));
-            __local float keys_then_values[{long * stride}] __attribute__((aligned(16)));
-            __local float weights[{tall * (long + 4)}] __attribute__((aligned(16)));
-            __local float shares[{tall}][{self.across}];
             const int item = get_local_id(0), x = item % {self.across}, y = item / {self.across};
             const int tile = get_group_id(0) % {tiles}, head = get_group_id(0) / {tiles};
             float4 mixed[{self.rows}][{vectors}] = {{0}};
@@ -111,13 +111,13 @@ class TiledAttention(Schedule):
                 {each_row} {{
                     float top = highest[i];
                     {each_key} top = fmax(top, score[i][j] += product[i][j]);
-                    shares[{row}][x] = top;
+                    shares[{row * self.across} + x] = top;
                 }}
                 barrier(CLK_LOCAL_MEM_FENCE);
                 {copy("keys_then_values", long, first_key, heads.keys, heads.width, heads.value)}
                 {each_row} {{
                     float top = highest[i];
-                    {unrolled("other", self.across)} top = fmax(top, shares[{row}][other]);
+                    {unrolled("other", self.across)} top = fmax(top, shares[{row * self.across} + other]);
                     const float base = top == -INFINITY ? 0.0f : top, fade = exp(highest[i] - base);
                     highest[i] = top;
                     total[i] *= fade;
@@ -138,11 +138,11 @@ class TiledAttention(Schedule):
                 }}
                 barrier(CLK_LOCAL_MEM_FENCE);
             }}
-            {each_row} shares[{row}][x] = total[i];
+            {each_row} shares[{row * self.across} + x] = total[i];
             barrier(CLK_LOCAL_MEM_FENCE);
             {each_row} {{
                 float sum = 0.0f;
-                {unrolled("other", self.across)} sum += shares[{row}][other];
+                {unrolled("other", self.across)} sum += shares[{row * self.across} + other];
                 {each_vector} {{
                     {unrolled("part", 4 // lanes)} {{
                         if ({query} < {heads.queries} && {feature.with_lane(ZERO)} < {heads.width}) {{
