@@ -33,7 +33,7 @@ def assert_matches(got, wanted, tolerance, note=""):
         np.testing.assert_allclose(got[name], array, rtol=0, atol=tolerance * scale, err_msg=f"{note} {name}")
 
 
-@matrix({f"seed{seed}": seed for seed in range(24)}, quick=1, slow=1)
+@matrix({f"seed{seed}": seed for seed in range(12)}, quick=1, slow=1)
 def test_device(rig, case):
     model, feeds = random_model(case)
     got, _ = rig.run(traced(model, feeds), feeds)

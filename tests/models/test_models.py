@@ -12,7 +12,7 @@ from clinfer import Session
 TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 FROM_SHARED = ("resnet8", "vww", "kws", "anomaly")
 QUICK = {("resnet8", "fp32"), ("resnet8", "fp16"), ("resnet8-int8", "fp32"), ("minilm", "fp32"), ("minilm", "fp16")}
-QUICK |= {("face-detection", "fp32"), ("kws-hybrid", "fp32"), ("anomaly-int8", "fp32")}
+QUICK |= {("kws-hybrid", "fp32"), ("anomaly-int8", "fp32")}
 
 
 def expected(model, feeds):
