@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from clinfer.kernels.computation import Step
-from clinfer.kernels.index import ZERO, Index, Position, reshaped
+from clinfer.kernels.index import LANE, ZERO, Index, Position, reshaped, variable
 from clinfer.kernels.values import COMPUTED_AS, Value, vector_type
 from clinfer.kernels.varying import Size, divides, present
 
@@ -47,10 +47,37 @@ def _pad(scope: Scope, step: Step, position: Position) -> Value | None:
             conditions += checked[0]
             inner.append(checked[1])
         elif at.has_lane:
-            return None
+            return _straddling(scope, step, position)
         else:
             inner.append(_folded(scope, mode, at - before, extent))
     return scope.either(conditions, scope.read(source, tuple(inner)), scope.read(filler, ()))
+
+
+def _straddling(scope: Scope, step: Step, position: Position) -> Value | None:
+    """Zeros or the like after the last axis: only the vector that lies across the edge is read lane by lane."""
+    (source, filler), first = step.inputs, position[-1].first_lane()
+    *others, (before, _) = step.attr("pads")
+    extent = scope.steps[source].shape[-1]
+    if step.attr("mode") != "constant" or first is None or before != 0 or any(map(any, others)):
+        return None
+    if not isinstance(extent, int) or extent < scope.lanes:
+        return None
+    result = Value(scope.writer.fresh_name("v"), COMPUTED_AS[step.dtype], scope.lanes)
+    whole, edge = scope.inner(), scope.inner()
+    start = whole.coordinate(f"{first} <= {extent - scope.lanes} ? {first} : 0", extent - scope.lanes + 1)
+    inside = whole.read(source, (*position[:-1], start + variable(LANE, scope.lanes)))
+    mixed = edge.by_lane(lambda each, lane: _pad(each, step, tuple(at.with_lane(lane) for at in position)) or result)
+    outside = scope.read(filler, ()).spread(scope.lanes)
+    scope.lines.append(f"""
+        {result.type} {result} = {outside};
+        if ({first} <= {extent - scope.lanes}) {{
+            {whole}
+            {result} = {inside.spread(scope.lanes)};
+        }} else if ({first} < {extent}) {{
+            {edge}
+            {result} = {mixed};
+        }}""")
+    return result
 
 
 def _folded(scope: Scope, mode: str, at: Index, extent: Size) -> Index:

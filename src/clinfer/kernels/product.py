@@ -33,7 +33,7 @@ class Product:
             self._split = max((axis + 1 for axis, n in enumerate(right.shape[:-2]) if n != 1), default=0)
             self.batch, self.rows = product(step.shape[: self._split]), product(step.shape[self._split : -1])
             self.columns, self.depth, self.run = step.shape[-1], left.shape[-1], left.shape[-1]
-        self._right = right
+        self._left, self._right = left, right
         self.run_lanes = widest(self.run, 16)
         only_here = sum(each.inputs.count(step.inputs[1]) for each in computation.steps) == 1
         fixed = all(isinstance(extent, int) for extent in right.shape)
@@ -56,6 +56,39 @@ class Product:
             return scope.read_broadcast(self.step.inputs[0], (*place, k))
         *tap, channel = unflatten(k, (*self._window, self.run))
         return read_under_window(scope, self.step, place[0], place[1:], tap, batch * self.run + channel, self.zero)
+
+    @property
+    def has_long_runs(self) -> bool:
+        """Whether the taps along the window's last axis are neighbours, and so make one run away from the edges."""
+        return (
+            self.step.op == "conv"
+            and self.batch == 1
+            and self.step.attr("dilations")[-1] == 1
+            and self._window[-1] != 1
+        )
+
+    @property
+    def long_run(self) -> Size:
+        return self._window[-1] * self.run
+
+    def _corner(self, row: Index) -> tuple[Index, list[Index]]:
+        image, *place = unflatten(row, self.step.shape[:-1])
+        axes = zip(place, self.step.attr("strides"), self.step.attr("pads"), strict=True)
+        return image, [at * stride - before for at, stride, (before, _) in axes]
+
+    def is_inside(self, row: Index) -> str:
+        """The condition that a row's window touches no padding."""
+        axes = zip(self._corner(row)[1], self._window, self.step.attr("dilations"), self._left.shape[1:-1], strict=True)
+        return " && ".join(f"{at} >= 0 && {at + (size - 1) * gap} < {extent}" for at, size, gap, extent in axes)
+
+    def left_inside(self, scope: Scope, batch: Index, row: Index, k: Index) -> Value:
+        """`left`, where `is_inside` holds. Lanes may cover a long run."""
+        (image, corner), extents = self._corner(row), self._left.shape[1:-1]
+        *tap, along = unflatten(k, (*self._window[:-1], self.long_run))
+        step, channel = along.divide(self.run)
+        axes = zip(corner, (*tap, step), self.step.attr("dilations"), extents, strict=True)
+        place = [scope.coordinate(str(at), extent) + offset * gap for at, offset, gap, extent in axes]
+        return scope.read(self.step.inputs[0], (image, *place, channel))
 
     def right(self, scope: Scope, batch: Index, k: Index, column: Index) -> Value:
         if self.step.op == "conv":

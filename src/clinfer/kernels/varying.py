@@ -7,6 +7,7 @@ What is left of a `Varying` in the text becomes a kernel argument.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import re
@@ -41,11 +42,13 @@ class Varying:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Varying):
             return NotImplemented
-        return _combine(operator.add, self, other, math.gcd(self.factor, _factor(other)))
+        return self if other == 0 else _combine(operator.add, self, other, math.gcd(self.factor, _factor(other)))
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Varying):
             return NotImplemented
+        if other == 0 or other == 1:
+            return self if other == 1 else 0
         return _combine(operator.mul, self, other, self.factor * _factor(other))
 
     __radd__ = __add__
@@ -82,12 +85,13 @@ def _factor(size: Size) -> int:
 
 
 def _pairs(a: Size, b: Size) -> Iterable[tuple[int, int]]:
-    count = len(a.samples) if isinstance(a, Varying) else len(b.samples) if isinstance(b, Varying) else 1
-    return zip(*(each.samples if isinstance(each, Varying) else (each,) * count for each in (a, b)), strict=True)
+    if isinstance(a, Varying):
+        return zip(a.samples, b.samples if isinstance(b, Varying) else itertools.repeat(b), strict=False)
+    return zip(itertools.repeat(a), b.samples) if isinstance(b, Varying) else [(a, b)]
 
 
 def _combine(function: Callable[[int, int], int], a: Size, b: Size, factor: int) -> Size:
-    samples = tuple(function(x, y) for x, y in _pairs(a, b))
+    samples = tuple(itertools.starmap(function, _pairs(a, b)))
     # Rounding can make unequal extents equal by chance, and the next shape would then need another program.
     rounds = function in (operator.floordiv, operator.mod) and not divides(b, a)
     inherits = function in (operator.add, operator.mul) and (is_rounded(a) or is_rounded(b))

@@ -1,7 +1,8 @@
 """Puts a template's body, the arguments that it used and the functions that it named together into a program."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,12 +10,12 @@ import numpy as np
 
 from clinfer.kernels import library
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.index import LANE, Index, variable, vector
+from clinfer.kernels.index import LANE
 from clinfer.kernels.packing import Panels
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import BYTES, STORED_AS, Memory, vector_type
-from clinfer.kernels.varying import PLACEHOLDER, Size, divides, present
+from clinfer.kernels.varying import PLACEHOLDER, Size, present
 
 _NUMPY_TYPES = {scalar: np.dtype(name).type for name, scalar in STORED_AS.items()}
 
@@ -37,6 +38,8 @@ class LocalArray(NamedTuple):
     type: str
     name: str
     length: int
+    inner: str
+    """The brackets of its further axes."""
     words: int
     """Its size in units of 16 bytes, rounded up to keep the next array aligned."""
 
@@ -88,27 +91,15 @@ class KernelWriter:
     def scope(self, lanes: int = 1) -> Scope:
         return Scope(self, lanes)
 
-    def share(self, scalar: str, name: str, length: int, lanes: int = 1) -> None:
+    def share(self, scalar: str, name: str, *shape: int, lanes: int = 1) -> None:
         """Declares an array in local memory."""
-        words = -(-length * lanes * BYTES[scalar] // 128) * 8
-        self._local_arrays.append(LocalArray(vector_type(scalar, lanes), name, length, words))
+        words = -(-math.prod(shape) * lanes * BYTES[scalar] // 128) * 8
+        inner = "".join(f"[{extent}]" for extent in shape[1:])
+        self._local_arrays.append(LocalArray(vector_type(scalar, lanes), name, shape[0], inner, words))
 
     def report_fault(self) -> str:
         self._checks_indices = True
         return "*fault = launch;"
-
-    def sweep(self, outer: Scope, name: str, count: Size, lanes: int, body: Callable[[Scope, Index], object]) -> str:
-        """Loops that take one work-item over `count` elements: in vectors, then one by one over what is left."""
-        whole, loops = count // lanes, []
-        if whole != 0:
-            scope = outer.inner(lanes)
-            body(scope, vector(name, whole, lanes))
-            loops.append(f"for (int {name} = 0; {name} < {whole}; {name}++) {{\n{scope}\n}}")
-        if not divides(lanes, count):
-            scope = outer.inner(1)
-            body(scope, variable(name, count))
-            loops.append(f"for (int {name} = {whole * lanes}; {name} < {count}; {name}++) {{\n{scope}\n}}")
-        return "\n".join(loops)
 
     def finish(self, body: str, groups: tuple[Size, ...], group_size: tuple[int, ...] = ()) -> KernelCode:
         assert f" {LANE} " not in body
@@ -125,7 +116,7 @@ class KernelWriter:
         in_arena = [each.name for each in operands if each.in_arena]
         parameters = [each.declaration for each in operands] + [f"const long {name}_start" for name in in_arena]
         opening = [
-            f"__local {each.type} {each.name}[{each.length}] __attribute__((aligned(128)));"
+            f"__local {each.type} {each.name}[{each.length}]{each.inner} __attribute__((aligned(128)));"
             for each in self._local_arrays
         ]
         opening += [f"{name} += {name}_start;" for name in in_arena]
@@ -158,11 +149,6 @@ class KernelWriter:
     def _name(self) -> str:
         ops = dict.fromkeys(step.op for step in self.computation.steps if step.member)
         return "run_" + "_".join(list(ops)[:4])
-
-
-def unrolled(name: str, count: int) -> str:
-    """The head of a loop that the compiler must unroll, so that the arrays it indexes can be registers."""
-    return f"#pragma unroll\nfor (int {name} = 0; {name} < {count}; {name}++)"
 
 
 def program_text(parts: Sequence[str]) -> str:

@@ -38,7 +38,9 @@ def draw_up(
     graph: Graph, options: Options, target: Target, alignment: int, fits_half: Callable[[Constant], bool]
 ) -> Blueprint:
     across_layers = options.backends.device == "fused"
-    graph = optimise(graph, across_layers, widest_head(target))
+    graph = optimise(
+        graph, across_layers, widest_head(target), winograd=target.cpu and across_layers and not options.half
+    )
     groups = fuse(graph, lambda node: refusal(node, target.doubles), across_layers)
     results = [stored(tensor) for tensor in graph.outputs.values()]
     halved: set[Tensor] = set()

@@ -5,11 +5,12 @@ import numpy as np
 from clinfer.errors import DeviceError
 from clinfer.graph import Graph
 from clinfer.kernels import Target
+from clinfer.kernels.chains import Chain
 from clinfer.opencl import Buffer, Context, Program
 from clinfer.progress import Progress
 from clinfer.runtime.binding import build_options
 from clinfer.runtime.blueprint import Blueprint, draw_up
-from clinfer.runtime.options import Options
+from clinfer.runtime.options import Options, chain_for
 from clinfer.runtime.scheduling import Scheduled, Scheduler
 from clinfer.runtime.tasks import tasks_for
 from clinfer.runtime.transfers import Transfers
@@ -23,8 +24,9 @@ class Compiler:
         self.weights = Weights(context)
         self.transfers = Transfers(context)
         self.fault = context.upload(np.zeros(1, np.int32))
-        self.arrivals = context.upload(np.zeros(1, np.uint32))
-        self.chaining = options.chain_kernels and options.backends.device == "fused" and target.family == "nvidia"
+        self.counters = context.upload(np.zeros(Chain.COUNTER_BYTES, np.uint8))
+        wanted = options.chain_kernels and options.backends.device == "fused"
+        self.chain = chain_for(context.device, target) if wanted else None
         self.tuning_results: list[TuningResult] = []
         self._progress = progress
         self._scheduler = Scheduler(target, self._stored_schedule)
@@ -68,6 +70,6 @@ class Compiler:
     def release(self) -> None:
         self.weights.release()
         self.transfers.release()
-        for buffer in (self.fault, self.arrivals, self._scratch):
+        for buffer in (self.fault, self.counters, self._scratch):
             if buffer is not None:
                 buffer.release()

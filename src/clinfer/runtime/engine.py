@@ -17,6 +17,8 @@ from clinfer.runtime.recording import Recorder
 
 PLANS_KEPT = 32
 """For each stage of a model."""
+PARTS_KEPT = 512
+"""What follows a stage can differ with its shapes, so parts have no natural bound."""
 
 log = logging.getLogger("clinfer")
 
@@ -41,7 +43,7 @@ class Engine:
 
     def __init__(self, model: Model, compiler: Compiler | None) -> None:
         self.compiler = compiler
-        self._plans: dict[Part, _Plans] = {}
+        self._plans: OrderedDict[Part, _Plans] = OrderedDict()
         self._announced: set[str] = set()
         self._fall_back([(node.layer, node.reason) for node in model.host_nodes if not node.drives])
 
@@ -66,6 +68,9 @@ class Engine:
 
     def planned(self, part: Part, values: Values) -> Planned:
         plans = self._plans.get(part) or self._plans.setdefault(part, _Plans())
+        self._plans.move_to_end(part)
+        if len(self._plans) > PARTS_KEPT:
+            self._plans.popitem(last=False)
         if plans.read:
             self._download(values)
         key = plans.key(part, values)

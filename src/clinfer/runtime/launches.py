@@ -1,13 +1,12 @@
 """Builds a blueprint's programs and binds their arguments, joining short kernels into chains where that pays."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from clinfer.backends.fusion import Group
-from clinfer.kernels import chain
+from clinfer.kernels.chains import Chain, Link, Resident
 from clinfer.opencl import Buffer, Launch, Program
 from clinfer.runtime.binding import Place, bind
 from clinfer.runtime.blueprint import Blueprint
@@ -15,10 +14,6 @@ from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.scheduling import Scheduled
 
 SHORTEST_CHAIN = 4
-# Beyond these, for each compute unit, a kernel outlasts its launch and is better off with the whole GPU's occupancy.
-MOST_CHAINED_FLOPS = 2_000_000
-MOST_CHAINED_TENSOR_FLOPS = 8_000_000
-MOST_CHAINED_BYTES = 64_000
 
 
 @dataclass
@@ -41,50 +36,57 @@ class Binder:
             group: compiler.weights.of(blueprint.work[group], each.code) for group, each in scheduled.items()
         }
 
-    def bind(self, arena: Buffer, chained: bool) -> list[Stretch]:
+    def bind(self, arena: Buffer, chain: Chain | None) -> list[Stretch]:
         # A chain is built for one set of shapes, so a plan whose shapes vary does without.
-        chained = chained and arena.nbytes < 2**31 and not any(each.code.scalars for each in self._scheduled.values())
+        if any(each.code.scalars for each in self._scheduled.values()):
+            chain = None
         runs = [list(run) for _, run in itertools.groupby(self._blueprint.groups, self._scheduled.__contains__)]
-        units = {run[0]: self._units(run, chained) for run in runs if run[0] in self._scheduled}
-        programs = iter(self._compiler.build([self._source(unit) for each in units.values() for unit in each]))
+        units = {run[0]: self._units(run, chain) for run in runs if run[0] in self._scheduled}
+        programs = iter(
+            self._compiler.build([self._source(unit, arena, chain) for each in units.values() for unit in each])
+        )
         stretches = [Stretch()]
         for run in runs:
             if run[0] in units:
-                launches = [self._launch(next(programs), unit, arena) for unit in units[run[0]]]
-                may_fault = len(launches) < len(run) or any(self._scheduled[group].code.checks_indices for group in run)
+                launches = [self._launch(next(programs), unit, arena, chain) for unit in units[run[0]]]
+                may_stall = isinstance(chain, Resident) and len(launches) < len(run)
+                may_fault = may_stall or any(self._scheduled[group].code.checks_indices for group in run)
                 stretches.append(Stretch(run, launches, [], may_fault))
             else:
                 stretches[-1].on_host = run
         return stretches
 
-    def _units(self, groups: list[Group], chained: bool) -> list[list[Group]]:
+    def _units(self, groups: list[Group], chain: Chain | None) -> list[list[Group]]:
         """What each launch covers."""
+        if chain is None:
+            return [[group] for group in groups]
         units: list[list[Group]] = []
-        for short, members in itertools.groupby(groups, lambda group: chained and self._is_short(group)):
+        for short, members in itertools.groupby(groups, functools.partial(self._suits, chain)):
             run = list(members)
             if not short or len(run) < SHORTEST_CHAIN:
                 units += [[group] for group in run]
                 continue
             room = 0
             for group in run:
-                needed = chain.argument_bytes(self._scheduled[group].code)
-                if needed > room:
+                needed = sum(each is not None for each in self._weights[group])
+                if needed >= room:
                     units.append([])
-                    room = chain.MOST_ARGUMENT_BYTES
+                    room = chain.MOST_WEIGHTS
                 units[-1].append(group)
                 room -= needed
         return units
 
-    def _is_short(self, group: Group) -> bool:
-        scheduled, units = self._scheduled[group], self._compiler.target.compute_units
-        flops = MOST_CHAINED_TENSOR_FLOPS if scheduled.schedule.name.startswith("tensor") else MOST_CHAINED_FLOPS
-        moved = sum(self._blueprint.nbytes(each) for each in (*group.inputs, *group.outputs) if each.constant is None)
-        small = self._blueprint.work[group].flops <= flops * units and moved <= MOST_CHAINED_BYTES * units
-        return small and scheduled.schedule.is_light and chain.can_join(scheduled.code)
+    def _suits(self, chain: Chain, group: Group) -> bool:
+        scheduled, blueprint = self._scheduled[group], self._blueprint
+        moved = sum(blueprint.nbytes(each) for each in (*group.inputs, *group.outputs) if each.constant is None)
+        return chain.takes(scheduled.schedule, scheduled.code, blueprint.work[group].flops, moved)
 
-    def _source(self, unit: list[Group]) -> str:
-        links = [chain.Link(self._scheduled[group].code, self._numbers[group]) for group in unit]
-        return links[0].code.source if len(unit) == 1 else chain.chain_source(links, self._compiler.target)
+    def _source(self, unit: list[Group], arena: Buffer, chain: Chain | None) -> str:
+        if chain is None or len(unit) == 1:
+            return self._scheduled[unit[0]].code.source
+        starts = ([place.start for place in self._places(group, arena) if place.start is not None] for group in unit)
+        pairs = zip(unit, starts, strict=True)
+        return chain.source([Link(self._scheduled[group].code, self._numbers[group], each) for group, each in pairs])
 
     def _places(self, group: Group, arena: Buffer) -> list[Place]:
         blueprint = self._blueprint
@@ -94,22 +96,11 @@ class Binder:
             for each, held in itertools.zip_longest(tensors, self._weights[group])
         ]
 
-    def _launch(self, program: Program, unit: list[Group], arena: Buffer) -> Launch:
+    def _launch(self, program: Program, unit: list[Group], arena: Buffer, chain: Chain | None) -> Launch:
         compiler = self._compiler
-        if len(unit) == 1:
-            (group,) = unit
-            return bind(
-                program, self._scheduled[group].code, self._places(group, arena), compiler.fault, self._numbers[group]
-            )
-        weights, numbers = [], []
-        for group in unit:
-            places = self._places(group, arena)
-            weights += [place.memory for place in places if place.start is None]
-            numbers += [
-                self._scheduled[group].code.groups[0],
-                *(place.start for place in places if place.start is not None),
-            ]
-        kernel = program.kernel(chain.NAME).bind(
-            arena, compiler.arrivals, compiler.fault, *weights, *map(np.int32, numbers)
-        )
-        return Launch(kernel, (compiler.target.compute_units,), (chain.ITEMS,))
+        if chain is None or len(unit) == 1:
+            code, places = self._scheduled[unit[0]].code, self._places(unit[0], arena)
+            return bind(program, code, places, compiler.fault, self._numbers[unit[0]])
+        weights = [each for group in unit for each in self._weights[group] if each is not None]
+        kernel = program.kernel(chain.NAME).bind(arena, compiler.counters, compiler.fault, *weights)
+        return Launch(kernel, (chain.groups,), (chain.ITEMS,))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from clinfer.backends.names import Backends
 from clinfer.errors import OptionError
 from clinfer.kernels import FAMILIES, Target
-from clinfer.opencl import Context
+from clinfer.kernels.chains import Chain, Resident, Stealing
+from clinfer.opencl import Context, Device
 
 _MOBILE_NAMES = ("mali", "adreno", "powervr", "immortalis", "vivante", "videocore", "v3d")
 
@@ -49,3 +50,10 @@ def target_for(context: Context, family: str | None = None) -> Target:
         image_types=frozenset(dtype.name for channels, dtype in formats if channels == 4),
         image_side=min(device.max_image_size or (0, 0)),
     )
+
+
+def chain_for(device: Device, target: Target) -> Chain | None:
+    """Chains need more than OpenCL C 1.2 promises: inline PTX, or the atomics of PoCL's compiler."""
+    if target.family == "nvidia":
+        return Resident(target)
+    return Stealing(target) if target.cpu and device.kind == "cpu" and device.is_pocl else None

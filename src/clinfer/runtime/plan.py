@@ -10,7 +10,7 @@ from clinfer.backends.fusion import Group, stored
 from clinfer.errors import InputError
 from clinfer.graph import Array, Graph, Tensor, evaluate
 from clinfer.graph.operators import compute
-from clinfer.kernels.chain import STALLED
+from clinfer.kernels.chains import STALLED, Chain
 from clinfer.opencl import DeviceArray, Queue
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
@@ -46,19 +46,19 @@ class DevicePlan:
             for name, each in blueprint.graph.outputs.items()
         ]
         self._arena = compiler.arena(blueprint.memory.nbytes)
-        self._bound: dict[bool, list[Stretch]] = {}
-        self._stretches(compiler.chaining)
+        self._bound: dict[Chain | None, list[Stretch]] = {}
+        self._stretches(compiler.chain)
 
-    def _stretches(self, chained: bool) -> list[Stretch]:
+    def _stretches(self, chain: Chain | None) -> list[Stretch]:
         if self._arena.released:
             self._arena, self._bound = self._compiler.arena(self.blueprint.memory.nbytes), {}
-        if chained not in self._bound:
-            self._bound[chained] = self._binder.bind(self._arena, chained)
-        return self._bound[chained]
+        if chain not in self._bound:
+            self._bound[chain] = self._binder.bind(self._arena, chain)
+        return self._bound[chain]
 
     def run(self, values: Mapping[str, Any], recorder: Recorder, on_device: bool = False) -> dict[str, Any]:
         """With `on_device`, outputs that the device computed stay there."""
-        stretches = self._stretches(self._compiler.chaining and not recorder.times_kernels)
+        stretches = self._stretches(None if recorder.times_kernels else self._compiler.chain)
         context, transfers = self._compiler.context, self._compiler.transfers
         queue = recorder.queue(context)
         transfers.begin()
@@ -94,7 +94,7 @@ class DevicePlan:
                 log.warning(
                     "the GPU is shared, so its work-groups could not wait for each other: launching kernels singly"
                 )
-                self._compiler.chaining = False
+                self._compiler.chain = None
                 return self.run(values, recorder, on_device)
             raise InputError(_out_of_range(list(self.scheduled)[fault[0] - 1]))
         return outputs

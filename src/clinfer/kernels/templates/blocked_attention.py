@@ -7,12 +7,13 @@ from typing import Self
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.heads import Heads
 from clinfer.kernels.index import Index, variable
+from clinfer.kernels.loops import share, sweep, unrolled
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import Memory, Value, vector_type
 from clinfer.kernels.varying import blocks, typical
-from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+from clinfer.kernels.writer import KernelCode, KernelWriter
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class BlockedAttention(Schedule):
         key = variable("step", steps) * long + variable("key", long)
 
         def across(features: int, body: Callable[[Scope, Index], object]) -> str:
-            return kernel.sweep(kernel.scope(), "at", features, lanes, body)
+            return sweep(kernel.scope(), features, lanes, body)
 
         def local(name: str) -> Memory:
             return Memory(f"((__local float*){name})", "float", "__local")
@@ -85,12 +86,14 @@ class BlockedAttention(Schedule):
             )
 
         each_row, each_vector = unrolled("i", self.rows), unrolled("j", self.vectors)
+        kernel.share("float", "queries", self.tiles, depth, self.vectors, lanes=lanes)
+        kernel.share("float", "mixed", self.tiles, width, self.vectors, lanes=lanes)
+        kernel.share("float", "highest", self.tiles, self.vectors, lanes=lanes)
+        kernel.share("float", "total", self.tiles, self.vectors, lanes=lanes)
+        kernel.share("float", "scores", long, self.vectors, lanes=lanes)
+        kernel.share("float", "keys", long, depth)
+        kernel.share("float", "values", long, width)
         body = f"""
-            __local {kind} queries[{self.tiles}][{depth}][{self.vectors}], mixed[{self.tiles}][{width}][{self.vectors}];
-            __local {kind} highest[{self.tiles}][{self.vectors}], total[{self.tiles}][{self.vectors}];
-            __local {kind} scores[{long}][{self.vectors}];
-            __local float keys[{long}][{depth}] __attribute__((aligned(64)));
-            __local float values[{long}][{width}] __attribute__((aligned(64)));
             const int part = get_group_id(0) % {parts}, head = get_group_id(0) / {parts};
             const int left = ({heads.queries + (span - 1)} - part * {self.tiles * span}) / {span};
             const int tiles = left < {self.tiles} ? left : {self.tiles};
@@ -100,7 +103,7 @@ class BlockedAttention(Schedule):
                 }}
             }}
             for (int step = 0; step < {steps}; step++) {{
-                const int count = {heads.keys} - step * {long} < {long} ? {heads.keys} - step * {long} : {long};
+                const int count = {share(heads.keys, long, "step")};
                 for (int key = 0; key < (count + {self.rows - 1}) / {self.rows} * {self.rows}; key++) {{
                     {across(depth, copy_key)}
                     {across(heads.width, copy_value)}

@@ -6,12 +6,13 @@ from typing import Self
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import ZERO, Index, variable, vector
+from clinfer.kernels.loops import unrolled
 from clinfer.kernels.product import Product
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import Value, vector_type
 from clinfer.kernels.varying import blocks, widest
-from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+from clinfer.kernels.writer import KernelCode, KernelWriter
 
 IMAGE_WIDTH = 1024
 

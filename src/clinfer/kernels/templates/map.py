@@ -6,6 +6,7 @@ from typing import Self
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import unflatten, variable, vector
+from clinfer.kernels.loops import sweep
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.target import Target
 from clinfer.kernels.varying import Size, blocks, divides, typical, widest
@@ -48,6 +49,9 @@ class Map(Schedule):
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         shape, size = kernel.computation.main.shape, kernel.computation.main.size
+        inner = innermost(shape)
+        if self.run > 1 and isinstance(inner, int) and self.lanes < inner <= self.run * self.lanes:
+            return self._write_rows(kernel, inner)
         vectors, body = size // self.lanes, "const int item = get_global_id(0);"
         if vectors != 0:
             element = kernel.scope(self.lanes).finish(unflatten(vector("at", vectors, self.lanes), shape))
@@ -62,3 +66,15 @@ class Map(Schedule):
                     {kernel.scope().finish(unflatten(variable("at", size), shape))}
                 }}"""
         return kernel.finish(body, (blocks(blocks(size, self.lanes), self.run * self.group),), (self.group,))
+
+    def _write_rows(self, kernel: KernelWriter, length: int) -> KernelCode:
+        """Whole rows at a time, so that all index arithmetic but the last axis's leaves the inner loop."""
+        shape = kernel.computation.main.shape
+        rows, taken = kernel.computation.main.size // length, self.run * self.lanes // length
+        first = variable("row", rows) * length
+        body = f"""
+            const int item = get_global_id(0);
+            for (int row = item * {taken}; row < (item + 1) * {taken} && row < {rows}; row++) {{
+                {sweep(kernel.scope(), length, self.lanes, lambda scope, at: scope.finish(unflatten(first + at, shape)))}
+            }}"""
+        return kernel.finish(body, (blocks(rows, taken * self.group),), (self.group,))

@@ -193,7 +193,7 @@ class _ReductionKernel:
     def _across_team(self, value: Value, combiner: str) -> Value:
         team, teams = self.schedule.team, self.schedule.teams
         shared, apart = self.kernel.fresh_name("shared"), 1 if self.rows.along else teams
-        self.kernel.share(value.scalar, shared, team * teams, value.lanes)
+        self.kernel.share(value.scalar, shared, team * teams, lanes=value.lanes)
         mine, other = (value._replace(text=f"{shared}[{at}]") for at in ("item", f"item + gap * {apart}"))
         self.outer.lines.append(f"""
             {mine} = {value};

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from clinfer.kernels.estimate import Costs, Staged, Work
+from clinfer.kernels.loops import unrolled
 from clinfer.kernels.staging import Staging, Tiling
 from clinfer.kernels.target import Target
-from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+from clinfer.kernels.writer import KernelCode, KernelWriter
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from typing import Self
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.heads import Heads
 from clinfer.kernels.index import ZERO, variable, vector
+from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import Memory, Value
 from clinfer.kernels.varying import blocks, typical
-from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+from clinfer.kernels.writer import KernelCode, KernelWriter
 
 
 @dataclass(frozen=True)

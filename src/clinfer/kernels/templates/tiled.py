@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from clinfer.kernels.estimate import Costs, Staged, Work
 from clinfer.kernels.index import variable, vector
+from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import powers_of_two
 from clinfer.kernels.staging import Staging, Tiling
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import COMPUTED_AS, Value, vector_type
 from clinfer.kernels.varying import widest
-from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+from clinfer.kernels.writer import KernelCode, KernelWriter
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from typing import Self
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.heads import Heads, Reader
 from clinfer.kernels.index import ZERO, Index, variable, vector
+from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import Memory, Value, vector_type
 from clinfer.kernels.varying import Size, blocks, typical, widest
-from clinfer.kernels.writer import KernelCode, KernelWriter, unrolled
+from clinfer.kernels.writer import KernelCode, KernelWriter
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Self
 
 from clinfer.kernels.arithmetic import COMBINING
 from clinfer.kernels.computation import Computation, Step
-from clinfer.kernels.index import ZERO, Index, unflatten, variable, vector
+from clinfer.kernels.index import LANE, ZERO, Index, unflatten, variable, vector
 from clinfer.kernels.schedule import Schedule, powers_of_two
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
 from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.values import Value
-from clinfer.kernels.varying import blocks, present, product, typical, widest
+from clinfer.kernels.varying import blocks, divides, present, product, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
 
 UNROLLED_TAPS = 11
@@ -32,6 +32,14 @@ def read_under_window(
         conditions += tests
         position.append(safe)
     return scope.either(conditions, scope.read(step.inputs[0], (image, *position, channel)), padding)
+
+
+def _lanes(computation: Computation, target: Target, most: int) -> int:
+    """On a CPU the lanes need not divide the channels: the last vector then overlaps the one before it."""
+    channels = computation.main.shape[-1]
+    if target.cpu and isinstance(channels, int) and channels == computation.operands[0].shape[-1]:
+        return min(most, 1 << (channels.bit_length() - 1))
+    return widest(channels, most)
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,7 @@ class Window(Schedule):
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
         *outer, width, channels = map(typical, computation.main.shape)
-        lanes = widest(computation.main.shape[-1], target.lanes)
+        lanes = _lanes(computation, target, target.lanes)
         if not target.cpu:
             tiles = math.prod(outer) * width * channels // lanes
             pixels = 4 if tiles > 8192 * target.compute_units else 2 if tiles > 1024 * target.compute_units else 1
@@ -75,8 +83,8 @@ class Window(Schedule):
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         *outer, width, channels = kernel.computation.main.shape
-        lanes = widest(channels, self.lanes)
-        lines, tiles, vectors = product(outer), blocks(width, self.pixels), channels // lanes
+        lanes = _lanes(kernel.computation, kernel.target, self.lanes)
+        lines, tiles, vectors = product(outer), blocks(width, self.pixels), blocks(channels, lanes)
         tile = self._tile(kernel, lanes)
         if kernel.target.cpu:
             body = f"""
@@ -105,7 +113,11 @@ class Window(Schedule):
         padding = neutral(combiner, step.dtype)
         image, *place = unflatten(variable("line", product(outer)), outer)
         first = variable("tile", blocks(width, self.pixels)) * self.pixels
+        outside = kernel.scope(lanes)
         channel = vector("channel", channels // lanes, lanes)
+        if not divides(lanes, channels):
+            start = f"channel < {channels // lanes} ? channel * {lanes} : {channels - lanes}"
+            channel = outside.coordinate(start, channels - lanes + 1) + variable(LANE, lanes)
         source = channel // (channels // operands[0].shape[-1])
 
         unrolled = window[-1] if window[-1] <= UNROLLED_TAPS else 1
@@ -128,6 +140,7 @@ class Window(Schedule):
         total = Value("totals[pixel]", padding.scalar, lanes)
         at = first + variable("pixel", self.pixels)
         return f"""
+            {outside}
             {total.type} totals[{self.pixels}] = {{{", ".join([padding.spread(lanes).text] * self.pixels)}}};
             {"#pragma unroll" if passes <= (3 if kernel.target.cpu else 7) else ""}
             for (int pass = 0; pass < {passes}; pass++) {{

@@ -1,0 +1,51 @@
+"""Loops that several templates need."""
+
+from collections.abc import Callable
+
+from clinfer.kernels.index import LANE, Index, variable, vector
+from clinfer.kernels.scope import Scope
+from clinfer.kernels.varying import Size, divides
+
+
+def unrolled(name: str, count: int) -> str:
+    """The head of a loop that the compiler must unroll, so that the arrays it indexes can be registers."""
+    return f"#pragma unroll\nfor (int {name} = 0; {name} < {count}; {name}++)"
+
+
+def share(extent: Size | str, block: int, which: str, whole: Size | None = None) -> str:
+    """How many elements of an extent a block has. An extent given as text is a run of blocks out of `whole`."""
+    known = whole if isinstance(extent, str) else extent
+    if known is not None and divides(block, known):
+        return str(block)
+    if isinstance(known, int) and known < block:
+        return str(known)
+    return f"{extent} - {which} * {block} < {block} ? {extent} - {which} * {block} : {block}"
+
+
+def sweep(
+    outer: Scope, extent: Size, lanes: int, body: Callable[[Scope, Index], object], block: tuple[str, int] | None = None
+) -> str:
+    """Takes one work-item over an extent in vectors, and over what is left in narrower ones.
+
+    With `block`, over one block of the extent: the variable that holds its length, and its greatest length, which
+    the lanes must divide.
+    """
+    count, most = block or (str(extent), extent)
+    parts = []
+    if not isinstance(extent, int) or extent >= lanes:
+        scope = outer.inner(lanes)
+        body(scope, vector("at", most // lanes, lanes))
+        parts.append(f"for (int at = 0; at < {count} / {lanes}; at++) {{\n{scope}\n}}")
+    if divides(lanes, extent):
+        return parts[0]
+    if not isinstance(extent, int):
+        scope = outer.inner(1)
+        body(scope, variable("at", most))
+        return f"{parts[0]}\nfor (int at = {count} / {lanes} * {lanes}; at < {count}; at++) {{\n{scope}\n}}"
+    start = variable(f"({count} / {lanes})", -(-most // lanes)) * lanes if block else Index(extent - extent % lanes)
+    for width in (width for width in (8, 4, 2, 1) if extent % lanes & width):
+        scope = outer.inner(width)
+        body(scope, start + variable(LANE, width))
+        parts.append(f"if ({count} % {lanes}) {{\n{scope}\n}}" if block else f"{{\n{scope}\n}}")
+        start += width
+    return "\n".join(parts)
