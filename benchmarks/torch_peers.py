@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 from checks import Outputs, Runner
@@ -39,7 +41,13 @@ def optimised(module: nn.Module, precision: str) -> nn.Module:
                 setattr(parent, first, nn.utils.fuse_conv_bn_eval(convolution, norm))
                 setattr(parent, second, nn.Identity())
     module = module.to(DEVICE, DTYPES[precision])
-    return module.to(memory_format=torch.channels_last) if precision == "fp16" else module
+    return module.to(memory_format=_layout(module, precision))
+
+
+def _layout(module: nn.Module, precision: str) -> torch.memory_format:
+    """A transformer's one convolution cuts patches, and gains nothing from channels last."""
+    convolutions = sum(isinstance(each, nn.Conv2d) for each in module.modules())
+    return torch.channels_last if precision == "fp16" and convolutions > 1 else torch.contiguous_format
 
 
 def eager(module: nn.Module, feeds: Feeds, precision: str) -> Runner:
@@ -64,11 +72,14 @@ class Replay:
                 self._forward()
         torch.cuda.synchronize()
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
+        # Seeing a capture, transformers builds an attention mask even for pictures, which rules out flash attention.
+        pictures = all(each.is_floating_point() for each in self._inputs)
+        hidden = mock.patch("torch.cuda.is_current_stream_capturing", return_value=False) if pictures else nullcontext()
+        with torch.cuda.graph(self._graph), hidden:
             self._output = self._forward()
 
     def _forward(self) -> Tensor:
-        layout = torch.channels_last if self._precision == "fp16" else torch.contiguous_format
+        layout = _layout(self._module, self._precision)
         inputs = [
             each.to(DTYPES[self._precision], memory_format=layout) if each.ndim == 4 else _cast(each, self._precision)
             for each in self._inputs

@@ -87,6 +87,7 @@ PRODUCTS = {
     "conv_dilated": conv((1, 12, 13, 8), (3, 3), 8, dilation=3, pads=[(3, 1), (0, 5)]),
     "conv_fed_weights": conv((1, 6, 7, 10), (3, 3), 6, groups=2, fed=True),
     "conv_int32": _integer_conv,
+    "conv_winograd": conv((2, 13, 18, 36), (3, 3), 33, pads=[(1, 0), (2, 1)]),
     "conv_channels_first": _channels_first,
     "conv_transposed": _transposed_conv,
     "residual_block": _residual_block,

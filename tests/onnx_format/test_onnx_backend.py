@@ -15,6 +15,8 @@ from clinfer.formats import load_model
 
 PASSED_BY_ONNX_RUNTIME = 1188
 LEAST_WITHOUT_HOST = 800
+SHARES = 12
+"""On the device the cases are split, so that they can run side by side."""
 
 RANDOM = "the expected numbers are one draw of a random operator"
 NOISE = "it expects NumPy's rounding noise, to 1e-7, where the result is zero"
@@ -53,20 +55,20 @@ def assert_similar(got, wanted, case):
         Runner.assert_similar_outputs([unpacked(wanted)], [got], case.rtol, case.atol)
 
 
-def failure(case, backends):
+def failure(case, backends, **options):
     try:
         for inputs, outputs in case.data_sets:
-            got = onnx_backend.run_model(case.model, list(map(unpacked, inputs)), backends=backends)
+            got = onnx_backend.run_model(case.model, list(map(unpacked, inputs)), backends=backends, **options)
             assert_similar(got, outputs, case)
     except Exception as error:
         return error
     return None
 
 
-def assert_only_known(errors):
+def assert_only_known(errors, shares=1):
     failures = {name: " ".join(repr(error).split())[:300] for name, error in errors.items() if error is not None}
     assert {name: text for name, text in failures.items() if name not in KNOWN_FAILURES} == {}
-    assert len(errors) - len(failures) > PASSED_BY_ONNX_RUNTIME
+    assert len(errors) - len(failures) > PASSED_BY_ONNX_RUNTIME / shares
 
 
 def test_node_tests_on_the_reference_back_end(cases):
@@ -74,18 +76,20 @@ def test_node_tests_on_the_reference_back_end(cases):
 
 
 @pytest.mark.slow
-def test_node_tests_on_the_device(cases):
+@pytest.mark.parametrize("share", range(SHARES))
+def test_node_tests_on_the_device(cases, context, share):
+    cases = cases[share::SHARES]
     errors, without_host = {}, 0
     for case in cases:
-        errors[case.name] = failure(case, ["fused"])
+        errors[case.name] = failure(case, ["fused"], device=context)
         if errors[case.name] is None:
             without_host += not load_model(case.model.SerializeToString()).host_nodes
         elif isinstance(errors[case.name], UnsupportedError):
-            errors[case.name] = failure(case, ["fused", "reference"])
+            errors[case.name] = failure(case, ["fused", "reference"], device=context)
     passed = sum(error is None for error in errors.values())
     print(f"{passed} of {len(cases)} node tests pass, {without_host} of them with no host layer")
-    assert_only_known(errors)
-    assert without_host >= LEAST_WITHOUT_HOST
+    assert_only_known(errors, SHARES)
+    assert without_host >= LEAST_WITHOUT_HOST / SHARES
 
 
 def test_inputs_by_position_or_name_and_outputs_by_either():

@@ -38,9 +38,9 @@ def _map(path: Path) -> memoryview:
 def _parse(data: memoryview, folder: Path | None, signature: str | None) -> Model:
     if not data:
         raise ModelError("the model is empty")
-    if data[:23] == b"version https://git-lfs":
+    if bytes(data[:23]) == b"version https://git-lfs":
         raise ModelError("this is a Git LFS pointer, not the model: fetch it with `git lfs pull`")
-    if data[4:8] == b"TFL3":
+    if bytes(data[4:8]) == b"TFL3":
         from clinfer.formats.tflite import load_tflite
 
         return load_tflite(data, signature)

@@ -1,4 +1,4 @@
-"""Matrix multiplication and convolution as one thing: result[batch, row, column] = Σ left[row, k] · right[k, column]."""
+"""Matrix products and convolutions as one thing: result[batch, row, column] = Σ left[row, k] · right[k, column]."""
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Index, Position, flatten, unflatten

@@ -91,7 +91,8 @@ class Staging:
     def head(self) -> str:
         self.kernel.share("uint", "shared", -(-self.tiling.nbytes // 16), lanes=4)
         return f"""
-            const int item = get_local_id(0), group = get_group_id(0), batch = group / {self._row_groups * self._panels};
+            const int item = get_local_id(0), group = get_group_id(0);
+            const int batch = group / {self._row_groups * self._panels};
             const int panel = group % {self._panels}, row_group = group / {self._panels} % {self._row_groups};"""
 
     def loop(self, multiply: str) -> str:
@@ -202,6 +203,7 @@ class Staging:
             tiling.width
         )
         offset = (variable("each", tiling.slices) * tiling.height + row) * tiling.sums_stride + column.with_lane(ZERO)
+        part = Memory("sums", scalar, "__local").load(str(offset), lanes, aligned=True)
         return f"""
             __local {scalar}* const sums = (__local {scalar}*)shared;
             barrier(CLK_LOCAL_MEM_FENCE);
@@ -211,6 +213,6 @@ class Staging:
             for (int turn = 0; turn < {turns}; turn++) {{
                 {f"if ({row} >= {tiling.height}) break;" * (area // lanes % tiling.items != 0)}
                 {vector_type(scalar, lanes)} sum = 0;
-                {unrolled("each", tiling.slices)} sum += {Memory("sums", scalar, "__local").load(str(offset), lanes, True)};
+                {unrolled("each", tiling.slices)} sum += {part};
                 {self.store(row, column, Value("sum", scalar, lanes))}
             }}"""

@@ -52,8 +52,8 @@ def _replace(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor |
         taps, factors = _sparse(for_input)
         places = taps[:, None] + TILE * np.arange(tiles)[:, None] - before
         inside = (places >= 0) & (places < x.shape[axis])
-        tables = places.clip(0, x.shape[axis] - 1), factors[:, None] * inside
-        x = b.resample(x, *(table.reshape(SPAN * tiles, -1) for table in tables), axis)
+        places, factors = places.clip(0, x.shape[axis] - 1), factors[:, None] * inside
+        x = b.resample(x, places.reshape(SPAN * tiles, -1), factors.reshape(SPAN * tiles, -1), axis)
     x = b.transpose(b.reshape(x, (batch, SPAN, down, SPAN, across, -1)), (1, 3, 0, 2, 4, 5))
     spread = b.matmul(b.constant(np.kron(for_filter, for_filter), np.float32), b.reshape(weights, (9, -1)))
     products = b.matmul(b.reshape(x, (SPAN**2, batch * down * across, -1)), b.reshape(spread, (SPAN**2, -1, filters)))

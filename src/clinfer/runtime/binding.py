@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clinfer.errors import DeviceError
 from clinfer.kernels import KernelCode
 from clinfer.opencl import Buffer, Device, Image, Launch, Program
 
@@ -12,6 +13,14 @@ from clinfer.opencl import Buffer, Device, Image, Launch, Program
 def build_options(device: Device) -> str:
     """NVIDIA divides approximately unless told otherwise, which would move values across rounding steps."""
     return "-cl-fp32-correctly-rounded-divide-sqrt" if device.compute_capability else ""
+
+
+class GroupTooLarge(DeviceError):
+    """A compiled kernel allows fewer work-items than its schedule needs, though the device allows them."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        super().__init__(f"the compiled kernel {name} allows work-groups of only {limit}")
+        self.limit = limit
 
 
 class Place(NamedTuple):
@@ -22,9 +31,14 @@ class Place(NamedTuple):
     """In elements. Sub-buffers would be neater, but overlapping ones triple the cost of a launch on NVIDIA."""
 
 
-def bind(program: Program, code: KernelCode, places: Sequence[Place], fault: Buffer, number: int) -> Launch:
+def bind(
+    device: Device, program: Program, code: KernelCode, places: Sequence[Place], fault: Buffer, number: int
+) -> Launch:
     """A kernel that meets an index out of range writes `number` to `fault`."""
     starts = (np.int64(place.start) for place in places if place.start is not None)
     reporting = (fault, np.int32(number)) if code.checks_indices else ()
     kernel = program.kernel(code.name).bind(*(place.memory for place in places), *starts, *reporting, *code.scalars)
+    # NVIDIA reports 256 for every kernel, and makes those that require more fit.
+    if code.group_size[0] > 1 and not device.compute_capability and kernel.max_group_size < code.group_size[0]:
+        raise GroupTooLarge(code.name, kernel.max_group_size)
     return Launch(kernel, code.groups, code.group_size)

@@ -1,5 +1,7 @@
 """Turns graphs into plans for one device, and holds what the plans share."""
 
+import dataclasses
+
 import numpy as np
 
 from clinfer.errors import DeviceError
@@ -51,6 +53,13 @@ class Compiler:
         built = self.context.programs(distinct, build_options(self.context.device), progress=self._progress)
         programs = dict(zip(distinct, built, strict=True))
         return [programs[source] for source in sources]
+
+    def limit_groups(self, items: int) -> None:
+        """From now on, schedules keep to a limit that a compiled kernel turned out to have."""
+        if items >= self.target.max_group_size:
+            raise DeviceError(f"a kernel cannot run in work-groups of {items} on {self.context.device}")
+        self.target = dataclasses.replace(self.target, max_group_size=items)
+        self._scheduler = Scheduler(self.target, self._stored_schedule)
 
     def arena(self, nbytes: int) -> Buffer:
         """Plans take turns, so one arena serves them all. Outgrowing it releases it, and plans then bind again."""

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from clinfer.errors import UnsupportedError
 from clinfer.formats.model import Model, Part, Stage, Values, unsupported_message
 from clinfer.graph import Layer
 from clinfer.opencl import DeviceArray
+from clinfer.runtime.binding import GroupTooLarge
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.plan import DevicePlan, HostPlan
 from clinfer.runtime.recording import Recorder
@@ -33,7 +35,7 @@ class _Plans:
         self.kept: OrderedDict[object, Planned] = OrderedDict()
 
     def key(self, part: Part, values: Values) -> object:
-        given = [values.get(name) for name in part.needs]
+        given: list[Any] = [values.get(name) for name in part.needs]
         shapes = [(each.shape, each.dtype) if hasattr(each, "dtype") else type(each) for each in given]
         return (*shapes, *(np.asarray(values.get(name)).tobytes() for name in self.read))
 
@@ -97,7 +99,11 @@ class Engine:
         if stage.host_layer and stage.fallback:
             refused.append((stage.host_layer, stage.fallback))
         self._fall_back(list(dict.fromkeys(refused)))
-        return DevicePlan(blueprint, self.compiler)
+        while True:
+            try:
+                return DevicePlan(blueprint, self.compiler)
+            except GroupTooLarge as error:
+                self.compiler.limit_groups(error.limit)
 
     def _fall_back(self, refused: Sequence[tuple[Layer, str]]) -> None:
         if not refused or self.compiler is None:

@@ -100,7 +100,7 @@ class Binder:
         compiler = self._compiler
         if chain is None or len(unit) == 1:
             code, places = self._scheduled[unit[0]].code, self._places(unit[0], arena)
-            return bind(program, code, places, compiler.fault, self._numbers[unit[0]])
+            return bind(compiler.context.device, program, code, places, compiler.fault, self._numbers[unit[0]])
         weights = [each for group in unit for each in self._weights[group] if each is not None]
         kernel = program.kernel(chain.NAME).bind(arena, compiler.counters, compiler.fault, *weights)
         return Launch(kernel, (chain.groups,), (chain.ITEMS,))

@@ -33,7 +33,7 @@ def target_for(context: Context, family: str | None = None) -> Target:
     if family == "nvidia" and not tensor_cores:
         raise OptionError(f"the 'nvidia' family needs compute capability 8.0 or later, which {device.name} lacks")
     cpu = family == "cpu"
-    # Whatever a device allows, a kernel's own limit can be lower. All accept 256 for kernels like ours.
+    # A compiled kernel's own limit can be lower still. Planning then starts again under that.
     items = min(device.max_group_size, device.max_item_sizes[0], 512 if device.compute_capability else 256)
     local_memory = device.local_memory if cpu else min(device.local_memory, 64 << 10)
     if family == "nvidia" and device.compute_capability == (9, 0):

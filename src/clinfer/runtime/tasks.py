@@ -88,7 +88,7 @@ class WorkTask:
             for (number, stored), tensor in zip(computation.outputs, self._work.group.outputs, strict=True)
         ]
         fault = self._activations(-1, "int32", 1)
-        launch = bind(program, code, inputs + [Place(buffer, 0) for buffer, _ in outputs], fault, 1)
+        launch = bind(context.device, program, code, inputs + [Place(buffer, 0) for buffer, _ in outputs], fault, 1)
         return _Trial(context, [launch], outputs, weights)
 
     def _activations(self, number: int, dtype: str, size: int) -> Buffer:

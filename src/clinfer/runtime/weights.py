@@ -26,7 +26,9 @@ class Weights:
         """For each of the kernel's inputs its buffer, or None if it is no constant."""
         steps = work.computation.steps
         return [
-            tensor.constant and self._get(tensor.constant, code.packings.get(number), steps[number].attr("stored"))
+            self._get(tensor.constant, code.packings.get(number), steps[number].attr("stored"))
+            if tensor.constant
+            else None
             for tensor, number in zip(work.inputs, work.computation.buffers, strict=True)
         ]
 

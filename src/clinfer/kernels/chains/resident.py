@@ -38,7 +38,8 @@ _MEET = f"""
         if (get_local_id(0) == 0) {{
             const uint share = get_group_id(0) == 0 ? 0x80000001u - get_num_groups(0) : 1;
             uint before, now, polls = 0;
-            __asm__ volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
+            __asm__ volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;"
+                : "=r"(before) : "l"(counter), "r"(share) : "memory");
             do {{
                 __asm__ volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
             }} while ((int)(before ^ now) >= 0 && ++polls < 1000000);
@@ -87,7 +88,8 @@ class Resident(Chain):
             __attribute__((noinline)) void {name}({_parameters(code)}, const int groups) {{
                 const int team = (uint)get_local_id(0) / {size}, item = (uint)get_local_id(0) % {size};
                 if (team >= {teams}) return;
-                for (int group = team * {self.groups} + get_group_id(0); group < groups; group += {teams * self.groups}) {{
+                const int first = team * {self.groups} + get_group_id(0);
+                for (int group = first; group < groups; group += {teams * self.groups}) {{
                     {name}_team({operands}, fault, launch, pool + team * {local_words(code)}, team, item, group);
                     {f'__asm__ volatile("bar.sync %0, {size};" :: "r"(team + 1) : "memory");' * bool(code.local_arrays)}
                 }}

@@ -29,7 +29,7 @@ class Stealing(Chain):
     def _functions(self, codes: dict[str, KernelCode]) -> list[str]:
         functions = [
             f"""
-            __attribute__((noinline)) void {name}({parameters_of([each.declaration for each in code.operands])}, int this_group) {{
+            __attribute__((noinline)) void {name}({_parameters(code)}, int this_group) {{
                 {arrays_in_pool(code)}
                 {code.body}
             }}"""
@@ -71,3 +71,7 @@ class Stealing(Chain):
             if (__sync_fetch_and_add(gone, 1) == {threads - 1}) {{
                 for (int line = 0; line < {threads + 2}; line++) counter[line * {LINE}] = 0;
             }}"""
+
+
+def _parameters(code: KernelCode) -> str:
+    return parameters_of([each.declaration for each in code.operands])

@@ -141,7 +141,8 @@ class _BlockedKernel:
         loops = (down, across) if streams else (across, "" if product.packable else self._copy_right(), down)
         body = f"""
             const int item = get_group_id(0), batch = item / {self.row_blocks * self.column_blocks};
-            const int row_block = item % {self.row_blocks}, column_block = item / {self.row_blocks} % {self.column_blocks};
+            const int row_block = item % {self.row_blocks};
+            const int column_block = item / {self.row_blocks} % {self.column_blocks};
             const int rows = {share(product.rows, self.height, "row_block")};
             const int columns = {share(product.columns, self.span, "column_block")};
             for (int chunk = 0; chunk < {self.chunks}; chunk++) {{

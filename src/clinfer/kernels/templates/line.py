@@ -1,4 +1,4 @@
-"""Scan, sort and scatter: results that depend on the order along one axis. None needs atomics, so all repeat exactly."""
+"""Scan, sort and scatter: results that depend on the order along one axis. They use no atomics, so runs repeat."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

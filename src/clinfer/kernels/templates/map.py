@@ -72,9 +72,12 @@ class Map(Schedule):
         shape = kernel.computation.main.shape
         rows, taken = kernel.computation.main.size // length, self.run * self.lanes // length
         first = variable("row", rows) * length
+        elements = sweep(
+            kernel.scope(), length, self.lanes, lambda scope, at: scope.finish(unflatten(first + at, shape))
+        )
         body = f"""
             const int item = get_global_id(0);
             for (int row = item * {taken}; row < (item + 1) * {taken} && row < {rows}; row++) {{
-                {sweep(kernel.scope(), length, self.lanes, lambda scope, at: scope.finish(unflatten(first + at, shape)))}
+                {elements}
             }}"""
         return kernel.finish(body, (blocks(rows, taken * self.group),), (self.group,))

@@ -18,6 +18,8 @@ from clinfer.kernels.values import BYTES, COMPUTED_AS, Value, literal
 from clinfer.kernels.varying import blocks, divides, product, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
 
+_SPARE_TEAMS = "// Spare teams repeat the last row, as all must reach the barriers."
+
 
 def neutral(combiner: str, dtype: str) -> Value:
     return literal(identity(combiner, np.dtype(dtype)), COMPUTED_AS[dtype])
@@ -134,7 +136,7 @@ class _ReductionKernel:
             const int item = get_local_id(0), member = {member};
             for (int turn = 0; turn < {run}; turn++) {{
                 const int wanted = (get_group_id(0) * {teams} + {which}) * {run} + turn;
-                {"// Spare teams repeat the last row, as all must reach the barriers." if team > 1 else f"if (wanted >= {self.count}) return;"}
+                {_SPARE_TEAMS if team > 1 else f"if (wanted >= {self.count}) return;"}
                 const int row = wanted < {self.count} ? wanted : {self.count - 1};
                 {self.outer}
                 if (wanted < {self.count}) {{

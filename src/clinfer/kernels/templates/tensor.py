@@ -83,7 +83,8 @@ class Tensor(Staged):
         deposit = f"""
             {each_row} {{
                 {unrolled("j", 2 * self.vectors)} {{
-                    const int row = slice * {tiling.height} + y + i * 16 + thread / 4, column = x + j * 8 + thread % 4 * 2;
+                    const int row = slice * {tiling.height} + y + i * 16 + thread / 4;
+                    const int column = x + j * 8 + thread % 4 * 2;
                     *(__local float2*)(sums + row * {tiling.sums_stride} + column) = total[i][j].lo;
                     *(__local float2*)(sums + (row + 8) * {tiling.sums_stride} + column) = total[i][j].hi;
                 }}
@@ -91,7 +92,8 @@ class Tensor(Staged):
         body = f"""
             {staging.head()}
             const int warp = item / 32, thread = item % 32, line = thread % 16, side = thread / 16 * 8;
-            const int x = warp % {self.across} * {16 * self.vectors}, y = warp / {self.across} % {self.down} * {16 * self.rows};
+            const int x = warp % {self.across} * {16 * self.vectors};
+            const int y = warp / {self.across} % {self.down} * {16 * self.rows};
             const int slice = warp / {self.across * self.down};
             float4 total[{self.rows}][{2 * self.vectors}] = {{0}};
             {staging.loop(multiply)}

@@ -1,4 +1,4 @@
-"""Half-precision attention on NVIDIA's tensor cores. A warp takes 16 queries, whose scores never leave its registers."""
+"""Half-precision attention on NVIDIA's tensor cores. A warp takes 16 queries and keeps their scores in registers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -117,7 +117,8 @@ class TensorAttention(Schedule):
                     {unrolled("k", self.keys)} {{
                         const uint4 weights = as_uint4(halved_float8((float8)(score[2 * k], score[2 * k + 1])));
                         {unrolled("j", width // 16)} {{
-                            const uint4 v = load_square_turned(values + (x + k * 16 + line) * {width + 8} + j * 16 + side);
+                            const int key = x + k * 16 + line;
+                            const uint4 v = load_square_turned(values + key * {width + 8} + j * 16 + side);
                             mixed[2 * j] = multiply_squares(weights, v.lo, mixed[2 * j]);
                             mixed[2 * j + 1] = multiply_squares(weights, v.hi, mixed[2 * j + 1]);
                         }}
@@ -139,7 +140,8 @@ class TensorAttention(Schedule):
                 *(__local float2*)(mine + {8 * (width + 8) + width}) = (float2)(highest.y, total.y);
             }}
             barrier(CLK_LOCAL_MEM_FENCE);
-            for (int at = item; at < {tall * width // 4} && {first_query + row} < {heads.queries}; at += {self.items}) {{
+            for (int at = item; at < {tall * width // 4}; at += {self.items}) {{
+                if ({first_query + row} >= {heads.queries}) break;
                 __local const float* const part = parts + {row * (width + 8)};
                 float top = -FLT_MAX, sum = 0.0f;
                 float4 weighted = 0.0f;
@@ -147,7 +149,8 @@ class TensorAttention(Schedule):
                 {unrolled("s", self.slices)} {{
                     const float fade = native_exp(part[s * {tall * (width + 8)} + {width}] - top);
                     sum += fade * part[s * {tall * (width + 8)} + {width + 1}];
-                    weighted += fade * *(__local const float4*)(part + s * {tall * (width + 8)} + {feature.with_lane(ZERO)});
+                    const int start = s * {tall * (width + 8)} + {feature.with_lane(ZERO)};
+                    weighted += fade * *(__local const float4*)(part + start);
                 }}
                 {kernel.scope(4).finish(heads.result(first_query + row, feature), result)}
             }}"""

@@ -129,7 +129,8 @@ class TiledAttention(Schedule):
                 #pragma unroll 4
                 for (int k = 0; k < {long}; k += 4) {{
                     {each_vector} {{
-                        __local const float4* v = (__local float4*)(keys_then_values + k * {stride}) + j * {self.across} + x;
+                        const int start = k * {stride} + (j * {self.across} + x) * 4;
+                        __local const float4* v = (__local float4*)(keys_then_values + start);
                         const float4 v0 = v[0], v1 = v[{stride // 4}], v2 = v[{stride // 2}], v3 = v[{3 * stride // 4}];
                         {each_row} {{
                             const float4 w = *(__local float4*)(weights + {row * (long + 4)} + k);

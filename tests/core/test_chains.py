@@ -1,0 +1,93 @@
+"""Kernels joined into one launch, and the limits of compiled kernels."""
+
+import numpy as np
+import pytest
+from core.harness import Rig, Sketch, Way, assert_close
+
+from clinfer.errors import InputError
+from clinfer.formats.model import Model, Stage
+from clinfer.graph import compose, evaluate
+from clinfer.kernels.chains import Resident
+from clinfer.opencl import Kernel, Queue
+from clinfer.runtime.engine import Engine
+from clinfer.runtime.recording import Recorder
+
+
+def network(b, ids=None):
+    """Every template, in a line of dependent layers."""
+    x = b.gather(b.weights(50, 12, 32), b.feed(ids or list(range(12))), 0)
+    x = b.reshape(x, (1, 12, 12, 32))
+    for _ in range(3):
+        wide = compose.relu(b, b.conv(x, b.weights(3, 3, 1, 32), (1, 1), (1, 1), [(1, 1)] * 2, 32))
+        x = compose.standardize(
+            b, b.add(x, b.conv(wide, b.weights(1, 1, 32, 32), (1, 1), (1, 1), [(0, 0)] * 2)), [3], 1e-5
+        )
+    return b.matmul(b.softmax(b.matmul(x, b.transpose(x, (0, 1, 3, 2))), -1), x)
+
+
+@pytest.fixture
+def rig(context):
+    rig = Rig(context, Way("nvidia" if context.device.compute_capability else None))
+    if rig.compiler.chain is None:
+        pytest.skip("this GPU has no chains")
+    return rig
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    names, run = [], Queue.run
+
+    def watched(queue, launches, *arguments):
+        names.extend(launch.kernel.name for launch in launches)
+        run(queue, launches, *arguments)
+
+    monkeypatch.setattr(Queue, "run", watched)
+    return names
+
+
+def test_a_chain_is_one_launch_and_repeats_exactly(rig, launched):
+    sketch = Sketch()
+    graph = sketch.graph(network(sketch))
+    first, plan = rig.run(graph, sketch.feeds)
+    assert launched == ["run_chain"]
+    assert len(plan.scheduled) > 8
+    assert_close(first["y0"], evaluate(graph, sketch.feeds)["y0"], 1e-4)
+    for _ in range(200):
+        np.testing.assert_array_equal(plan.run(sketch.feeds, Recorder())["y0"], first["y0"])
+
+
+def test_a_chain_reports_an_index_out_of_range(rig):
+    sketch = Sketch()
+    with pytest.raises(InputError, match="an axis of 50"):
+        rig.run(sketch.graph(network(sketch, [50] * 12)), sketch.feeds)
+
+
+@pytest.mark.gpu
+def test_a_stalled_chain_gives_way_to_single_launches(context_on, launched, monkeypatch, caplog):
+    context = context_on("gpu")
+    if not context.device.compute_capability:
+        pytest.skip("this GPU has no chains")
+    # More work-groups than can be resident, as if another program held part of the GPU.
+    monkeypatch.setattr(Resident, "groups", 5 * context.device.compute_units)
+    Rig(context, Way("nvidia")).check(network, 1e-4)
+    assert launched[0] == "run_chain"
+    assert len(launched) > 8
+    assert "launching kernels singly" in caplog.text
+
+
+def test_schedules_shrink_to_a_compiled_kernels_limit(context_on, monkeypatch):
+    sketch = Sketch()
+    graph = sketch.graph(sketch.apply("tanh", sketch.floats(1000)))
+
+    class Whole:
+        needs = ("x0",)
+
+        def trace(self, values):
+            return Stage(graph)
+
+    monkeypatch.setattr(Kernel, "max_group_size", 32)
+    part, values = Whole(), dict(sketch.feeds)
+    engine = Engine(Model("test", (), (), part, ()), Rig(context_on("cpu"), Way("desktop")).compiler)
+    engine.run(part, values, Recorder())
+    assert_close(values["y0"], np.tanh(sketch.feeds["x0"]), 1e-5)
+    assert [each.code.group_size[0] for each in engine.planned(part, values)[1].scheduled.values()] == [32]
