@@ -164,7 +164,7 @@ REDUCTIONS = {
     "sum_of_scattered_axes": lambda b: b.reduce(b.floats(3, 4, 5, 2, 7), "sum", [0, 2, 4], keep=False),
     "sum_of_all": lambda b: b.reduce(b.apply("abs", b.floats(9, 1111)), "sum", [0, 1]),
     "global_mean": lambda b: compose.mean(b, b.floats(2, 7, 7, 40), [1, 2]),
-    "softmax": lambda b: b.softmax(b.mul(b.floats(11, 1001), 30), 1),
+    "softmax": lambda b: b.softmax(b.mul(b.floats(11, 1001), 32), 1),  # a power of two, so half holds the product
     "softmax_of_channels": lambda b: b.softmax(b.floats(2, 5, 12), 1),
     "softmax_of_one": lambda b: b.softmax(b.floats(6, 1), 1),
     "log_softmax": lambda b: compose.log_softmax(b, b.floats(300, 3), 1),

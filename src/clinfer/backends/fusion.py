@@ -146,7 +146,9 @@ class _Fusion:
             if kind is Kind.CONTRACTION:
                 window = node.attrs.get("window") or (node.inputs[1].shape[:-2] if node.op == "conv" else ())
                 limit = 0 if math.prod(window) > 1 else 2 * CHEAP if node.op == "attention" else CHEAP
-            elif kind is Kind.LINE or node.op == "resample" or (source.size < node.size and node.op != "concat"):
+            elif node.op == "resample":
+                limit = CHEAP
+            elif kind is Kind.LINE or (source.size < node.size and node.op != "concat"):
                 limit = 2 * CHEAP
             else:
                 limit = COSTLIEST if node.op == "reduce" else 2 * COSTLIEST // len(node.inputs)

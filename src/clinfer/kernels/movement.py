@@ -147,8 +147,8 @@ def _resample(scope: Scope, step: Step, position: Position) -> Value | None:
         entry = (position[axis], Index(tap))
         chosen = scope.coordinate(scope.read(indices, entry).text, scope.steps[source].shape[axis])
         sample = scope.read(source, with_axis(position, axis, chosen))
-        terms.append(scope.named(scope.apply("mul", sample, scope.read(weights, entry))))
-    return scope.total(terms)
+        terms.append(scope.apply("mul", sample, scope.read(weights, entry)))
+    return terms[0]._replace(text=" + ".join(term.text for term in terms))
 
 
 MOVEMENTS: dict[str, Callable[[Scope, Step, Position], Value | None]] = {

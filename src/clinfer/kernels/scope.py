@@ -26,6 +26,8 @@ class Scope:
         self.steps = writer.computation.steps
         self.lanes = lanes
         self.lines: list[str] = []
+        self.certain: frozenset[str] = frozenset()
+        """Conditions that a branch around this scope has tested."""
         self.homes: Mapping[int, Position] = outer.homes if outer else {}
         self._known: ChainMap[object, Value] = outer._known.new_child() if outer else ChainMap()
 
@@ -80,7 +82,7 @@ class Scope:
         return found
 
     def either(self, conditions: Iterable[str], value: Value, otherwise: Value) -> Value:
-        test = " & ".join(conditions)
+        test = " & ".join(each for each in conditions if each not in self.certain)
         return self.named(arithmetic.where(Value(test, "int"), value, otherwise)) if test else value
 
     def load(self, memory: Memory, offset: Index) -> Value:

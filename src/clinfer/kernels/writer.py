@@ -58,6 +58,7 @@ class KernelCode:
     checks_indices: bool
     operands: tuple[Operand, ...]
     local_arrays: tuple[LocalArray, ...]
+    functions: tuple[str, ...]
     body: str
     """The statements alone, for a chain to make a function of."""
 
@@ -69,6 +70,8 @@ class KernelWriter:
         self.packings: dict[int, Panels] = {}
         self._checks_indices = False
         self._local_arrays: list[LocalArray] = []
+        self.functions: list[str] = []
+        """What the template defines for its body to call. Functions with one name must have one text."""
         self._names = itertools.count()
         self._inputs = {
             number: Memory(f"{computation.steps[number].op}{slot}", STORED_AS[computation.steps[number].attr("stored")])
@@ -130,8 +133,12 @@ class KernelWriter:
 
         x, y, z = (*group_size, 1, 1, 1)[:3]
         name = self._name()
-        header = f"__kernel __attribute__((reqd_work_group_size({x}, {y}, {z})))\nvoid {name}(\n"
-        source = program_text(["\n".join([header + ",\n".join(parameters), ") {", *opening, body, "}"])])
+        header = (
+            f"__kernel {self.target.attributes}__attribute__((reqd_work_group_size({x}, {y}, {z})))\nvoid {name}(\n"
+        )
+        source = program_text(
+            [*self.functions, "\n".join([header + ",\n".join(parameters), ") {", *opening, body, "}"])]
+        )
         columns, rows, layers = (*map(present, groups), 1, 1)[:3]
         return KernelCode(
             name=name,
@@ -143,6 +150,7 @@ class KernelWriter:
             checks_indices=self._checks_indices,
             operands=operands,
             local_arrays=tuple(self._local_arrays),
+            functions=tuple(self.functions),
             body=body,
         )
 

@@ -45,7 +45,7 @@ class Compiler:
     def schedule(self, blueprint: Blueprint) -> list[Scheduled]:
         work = list(blueprint.work.values())
         if self.tuner.mode == "update":
-            self.tuning_results += self.tuner.tune(tasks_for(work, self.context, self.target))
+            self.tuning_results += self.tuner.tune(tasks_for(work, self.context, self.target, self.chain))
         return self._scheduler.schedule(work)
 
     def build(self, sources: list[str]) -> list[Program]:

@@ -1,5 +1,6 @@
 """The choices that shape a plan."""
 
+import re
 from dataclasses import dataclass
 
 from clinfer.backends.names import Backends
@@ -44,12 +45,19 @@ def target_for(context: Context, family: str | None = None) -> Target:
         compute_units=device.compute_units,
         max_group_size=items,
         local_memory=local_memory,
-        lanes=min(max(device.vector_width, 4), 16) if cpu else 4,
+        lanes=_cpu_lanes(device) if cpu else 4,
+        clang=device.is_pocl and device.kind == "cpu",
         doubles="cl_khr_fp64" in device.extensions,
         half_arithmetic="cl_khr_fp16" in device.extensions,
         image_types=frozenset(dtype.name for channels, dtype in formats if channels == 4),
         image_side=min(device.max_image_size or (0, 0)),
     )
+
+
+def _cpu_lanes(device: Device) -> int:
+    """PoCL reports the CPU's width even when its LLVM does not know the CPU and compiles for AVX2. Its name tells."""
+    compiles_wide = not device.is_pocl or re.search(r"-(\w+lake|\w+rapids|znver[4-9])\b", device.name)
+    return min(max(device.vector_width, 4), 16 if compiles_wide else 8)
 
 
 def chain_for(device: Device, target: Target) -> Chain | None:

@@ -1,5 +1,6 @@
 """A model's kernels as tasks for the tuner."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 from clinfer.errors import DeviceError
 from clinfer.graph import Array
 from clinfer.kernels import Schedule, Target, generate, template_for
+from clinfer.kernels.chains import Chain
 from clinfer.opencl import Buffer, Context, Launch
 from clinfer.runtime.binding import Place, bind, build_options
 from clinfer.runtime.describe import Work
@@ -41,8 +43,8 @@ class _Trial:
 class WorkTask:
     """Runs one kernel on its real weights and seeded random activations."""
 
-    def __init__(self, work: Work, uses: int, context: Context, target: Target) -> None:
-        self._work, self._context, self._target = work, context, target
+    def __init__(self, work: Work, uses: int, context: Context, target: Target, chain: Chain | None) -> None:
+        self._work, self._context, self._target, self._chain = work, context, target, chain
         self._template = template_for(work.computation, target)
         self._weights = Weights(context)
         self._data: dict[object, Buffer] = {}
@@ -70,7 +72,17 @@ class WorkTask:
     def candidates(self, best: Choice) -> Sequence[Choice]:
         computation, target = self._work.computation, self._target
         others = dict.fromkeys(self._schedule(best).alternatives(computation, target))
-        return [self._choice(each) for each in others if each.fits(computation, target)][:CANDIDATES_OFFERED]
+        fitting = [each for each in others if each.fits(computation, target)]
+        if self._stays_in_chain:
+            fitting = [each for each in fitting if each.is_light]
+        return [self._choice(each) for each in fitting[:CANDIDATES_OFFERED]]
+
+    @functools.cached_property
+    def _stays_in_chain(self) -> bool:
+        """A schedule that is a little faster alone would be a loss if it broke the chain in two."""
+        default = self._schedule(self.default)
+        code = generate(self._work.computation, default, self._target)
+        return self._chain is not None and self._chain.takes(default, code, self._work.flops, 0)
 
     def prepare(self, choice: Choice) -> _Trial:
         computation, context = self._work.computation, self._context
@@ -105,7 +117,7 @@ class WorkTask:
         self._weights, self._data = Weights(self._context), {}
 
 
-def tasks_for(work: Sequence[Work], context: Context, target: Target) -> list[WorkTask]:
+def tasks_for(work: Sequence[Work], context: Context, target: Target, chain: Chain | None) -> list[WorkTask]:
     keys = [tuning_key(each.computation, target) for each in work]
     examples = dict(zip(keys, work, strict=True))
-    return [WorkTask(examples[key], uses, context, target) for key, uses in Counter(keys).items()]
+    return [WorkTask(examples[key], uses, context, target, chain) for key, uses in Counter(keys).items()]

@@ -60,7 +60,8 @@ class Chain(abc.ABC):
             calls.append(f"{names[code.source]}({', '.join(arguments)}, fault, {number}, pool, ")
         head = f"__kernel __attribute__((reqd_work_group_size({self.ITEMS}, 1, 1)))\nvoid {self.NAME}("
         kernel = "\n".join([head, ",\n".join(parameters), ") {", self._body(links, calls), "}"])
-        return program_text([*self._functions({names[link.code.source]: link.code for link in links}), kernel])
+        called = dict.fromkeys(function for link in links for function in link.code.functions)
+        return program_text([*called, *self._functions({names[link.code.source]: link.code for link in links}), kernel])
 
 
 def local_words(code: KernelCode) -> int:

@@ -29,7 +29,8 @@ class Stealing(Chain):
     def _functions(self, codes: dict[str, KernelCode]) -> list[str]:
         functions = [
             f"""
-            __attribute__((noinline)) void {name}({_parameters(code)}, int this_group) {{
+            {self.target.attributes}__attribute__((noinline))
+            void {name}({_parameters(code)}, int this_group) {{
                 {arrays_in_pool(code)}
                 {code.body}
             }}"""

@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from typing import Self
 
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.index import Index, variable, vector
-from clinfer.kernels.loops import share, sweep, unrolled
+from clinfer.kernels.index import Index, variable
+from clinfer.kernels.loops import share, sweep
 from clinfer.kernels.product import Product
+from clinfer.kernels.register_tile import register_tile
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
-from clinfer.kernels.values import Memory, vector_type
+from clinfer.kernels.values import Memory
 from clinfer.kernels.varying import blocks, present, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
 
-FIRST_CACHE_BYTES = 16 << 10
-"""Weights up to this size stay in the first cache while the rows stream past."""
+PREFETCHED_ELEMENTS = 1 << 16
+CACHED_WEIGHT_BYTES = 256 << 10
+"""Weights up to this size stay in cache while the rows stream past, which reads and writes memory in order."""
 
 
 @dataclass(frozen=True)
@@ -104,38 +106,40 @@ class _BlockedKernel:
     def write(self) -> KernelCode:
         kernel, product, schedule, chunk = self.kernel, self.product, self.schedule, self.chunk
         tall, width, stride = schedule.rows, schedule.width, _stride(chunk)
-        kind = vector_type(product.scalar, schedule.lanes)
-        weights, column = kernel.scope(schedule.lanes), vector("j", schedule.vectors, schedule.lanes)
         if product.packable:
             product.pack(kernel, width)
-            weight = product.packed(weights, self.batch, self.panel, self.first_k + variable("k", chunk), column)
+            weights = kernel.input(product.step.inputs[1])
+            start = product.packed_offset(kernel, self.batch, self.panel, self.first_k, Index())
         else:
             kernel.share(product.scalar, "right", chunk * width)
-            weight = weights.load(self.right, variable("k", chunk) * width + column)
+            weights, start = self.right, Index()
         whole = self.chunks == 1
-        streams = whole and product.packable and chunk * self.span * product.element_bytes <= FIRST_CACHE_BYTES
+        streams = whole and product.packable and chunk * self.span * product.element_bytes <= CACHED_WEIGHT_BYTES
         kernel.share(product.scalar, "left", self.height * stride)
         kernel.share(product.scalar, "sums", tall * width if whole else self.height * self.span)
 
-        def each(statement: str) -> str:
-            return f"{unrolled('i', tall)} {{\n{unrolled('j', schedule.vectors)} {{\n{statement}\n}}\n}}"
-
-        kept = f"((__local {kind}*)tile)[i * {schedule.vectors} + j]"
+        # Large weights come from main memory, so each tile fetches its share of the next panel while it multiplies.
+        prefetched, ahead = 0, "0"
+        if (
+            kernel.target.clang
+            and product.packable
+            and not streams
+            and math.prod(product.panels(width).shape) >= PREFETCHED_ELEMENTS
+        ):
+            prefetched = -(-width // schedule.tiles)
+            ahead = f"{product.depth * width} + top / {tall} * depth * {prefetched}"
+        shape = tall, schedule.vectors, schedule.lanes
+        multiply = register_tile(kernel, product.scalar, weights, shape, (stride, 1), prefetched)
         tile = f"""
             __local {product.scalar}* const tile = sums{"" if whole else f" + (panel * {self.height} + top) * {width}"};
-            {kind} total[{tall}][{schedule.vectors}];
-            {each(f"total[i][j] = chunk == 0 ? ({kind})(0) : {kept};")}
-            #pragma nounroll
-            for (int k = 0; k < depth; k++) {{
-                {each(f"{weights}{chr(10)}total[i][j] += left[(top + i) * {stride} + k] * {weight};")}
-            }}
-            {each(f"{kept} = total[i][j];")}
+            {multiply}(left + top * {stride}, {weights.pointer(str(start))}, tile, depth, chunk == 0, {ahead});
             #pragma nounroll
             for (int row = top; chunk == {self.chunks - 1} && row < top + {tall} && row < rows; row++) {{
                 {self._finish()}
             }}"""
-        down = f"for (int top = 0; top < rows; top += {tall}) {{"
+        down = f"#pragma nounroll\nfor (int top = 0; top < rows; top += {tall}) {{"
         across = f"""
+            #pragma nounroll
             for (int panel = 0; panel * {width} < columns; panel++) {{
                 const int filled = {share("columns", width, "panel", product.columns)};"""
         loops = (down, across) if streams else (across, "" if product.packable else self._copy_right(), down)
@@ -171,7 +175,7 @@ class _BlockedKernel:
         def by_runs(length: int, inside: bool) -> str:
             first = variable("run", self.chunk // length) * length
             loops = sweep(outer, length, lanes, lambda scope, at: copy(scope, first + at, inside))
-            return f"for (int run = 0; run < depth / {length}; run++) {{\n{loops}\n}}"
+            return f"#pragma {'unroll' if inside and self.chunk <= 256 else 'nounroll'}\nfor (int run = 0; run < depth / {length}; run++) {{\n{loops}\n}}"
 
         if not isinstance(run, int) or self.chunk % run:
             lanes = lanes if run == product.depth else widest(run, lanes)
@@ -183,7 +187,6 @@ class _BlockedKernel:
             if ({product.is_inside(row)}) {{
                 {by_runs(present(product.long_run), True)}
             }} else {{
-                #pragma nounroll
                 {by_runs(run, False)}
             }}"""
 

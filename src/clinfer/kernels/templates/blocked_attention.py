@@ -7,7 +7,8 @@ from typing import Self
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.heads import Heads
 from clinfer.kernels.index import Index, variable
-from clinfer.kernels.loops import share, sweep, unrolled
+from clinfer.kernels.loops import share, sweep
+from clinfer.kernels.register_tile import register_tile
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
@@ -36,8 +37,8 @@ class BlockedAttention(Schedule):
     def default(cls, computation: Computation, target: Target) -> Self:
         heads, lanes = Heads(computation), target.lanes
         queries, keys = typical(heads.queries), typical(heads.keys)
-        vectors = 2 if -queries % (2 * lanes) - -queries % lanes <= queries // 16 else 1
-        rows = (8 if lanes == 8 else 16) // vectors
+        rows = 4 if lanes == 8 else 8
+        vectors = min((3, 2, 1), key=lambda count: (queries + -queries % (count * lanes)) * (1 + 0.4 / count))
         tiles = -(-queries // (lanes * vectors))
         parts = max(-(-4 * target.compute_units // typical(heads.count)), -(-queries // 256))
         schedule = cls(lanes, vectors, rows, -(-tiles // parts), -(-keys // rows // -(-keys // 256)))
@@ -85,7 +86,8 @@ class BlockedAttention(Schedule):
                 heads.result(query, at), Value(heads.normalised(mixed.text, "sum", mixed.type), "float", mixed.lanes)
             )
 
-        each_row, each_vector = unrolled("i", self.rows), unrolled("j", self.vectors)
+        shape = self.rows, self.vectors, lanes
+        score, mix = (register_tile(kernel, "float", local("right"), shape, each) for each in ((depth, 1), (1, width)))
         kernel.share("float", "queries", self.tiles, depth, self.vectors, lanes=lanes)
         kernel.share("float", "mixed", self.tiles, width, self.vectors, lanes=lanes)
         kernel.share("float", "highest", self.tiles, self.vectors, lanes=lanes)
@@ -111,17 +113,8 @@ class BlockedAttention(Schedule):
                 }}
                 for (int tile = 0; tile < tiles; tile++) {{
                     for (int first = 0; first < count; first += {self.rows}) {{
-                        {kind} sum[{self.rows}][{self.vectors}] = {{0}};
-                        for (int d = 0; d < {depth}; d++) {{
-                            {each_row} {{
-                                {each_vector} sum[i][j] += keys[first + i][d] * queries[tile][d][j];
-                            }}
-                        }}
-                        {each_row} {{
-                            {each_vector} scores[first + i][j] = sum[i][j];
-                        }}
+                        {score}(keys[first], (__local float*)queries[tile], (__local float*)scores[first], {depth}, 1, 0);
                     }}
-                    {kind} fade[{self.vectors}];
                     for (int j = 0; j < {self.vectors}; j++) {{
                         const {kind} before = step == 0 ? ({kind})(-INFINITY) : highest[tile][j];
                         {kind} top = before, sum = 0.0f;
@@ -131,23 +124,14 @@ class BlockedAttention(Schedule):
                         }}
                         const {kind} base = top == -INFINITY ? ({kind})(0.0f) : top;
                         for (int key = 0; key < count; key++) sum += scores[key][j] = exp_{kind}(scores[key][j] - base);
-                        fade[j] = exp_{kind}(before - base);
-                        total[tile][j] = step == 0 ? sum : total[tile][j] * fade[j] + sum;
+                        const {kind} fade = exp_{kind}(before - base);
+                        total[tile][j] = step == 0 ? sum : total[tile][j] * fade + sum;
+                        for (int at = 0; step > 0 && at < {width}; at++) mixed[tile][at][j] *= fade;
                         highest[tile][j] = top;
                     }}
                     for (int first = 0; first < {width}; first += {self.rows}) {{
-                        {kind} sum[{self.rows}][{self.vectors}];
-                        {each_row} {{
-                            {each_vector} sum[i][j] = step == 0 ? ({kind})(0.0f) : mixed[tile][first + i][j] * fade[j];
-                        }}
-                        for (int key = 0; key < count; key++) {{
-                            {each_row} {{
-                                {each_vector} sum[i][j] += values[key][first + i] * scores[key][j];
-                            }}
-                        }}
-                        {each_row} {{
-                            {each_vector} mixed[tile][first + i][j] = sum[i][j];
-                        }}
+                        __local float* const sums = (__local float*)mixed[tile][first];
+                        {mix}(values[0] + first, (__local float*)scores, sums, count, step == 0, 0);
                     }}
                 }}
             }}

@@ -19,18 +19,26 @@ from clinfer.kernels.writer import KernelCode, KernelWriter
 UNROLLED_TAPS = 11
 
 
-def read_under_window(
-    scope: Scope, step: Step, image: Index, place: Sequence[Index], tap: Sequence[Index], channel: Index, padding: Value
-) -> Value:
-    """What one tap of a convolution's or pool's window sees when the window is at `place`."""
+def _under_window(
+    scope: Scope, step: Step, place: Sequence[Index], tap: Sequence[Index]
+) -> tuple[list[str], list[Index]]:
+    """The conditions for a tap to be clear of the padding, and where it is. `place` may cover only the first axes."""
     conditions, position = [], []
     extents = scope.steps[step.inputs[0]].shape[1:-1]
-    axes = zip(place, tap, extents, step.attr("strides"), step.attr("dilations"), step.attr("pads"), strict=True)
+    axes = zip(place, tap, extents, step.attr("strides"), step.attr("dilations"), step.attr("pads"), strict=False)
     for at, offset, extent, stride, dilation, (before, after) in axes:
         wanted = at * stride + offset * dilation - before
         tests, safe = ([], wanted) if before == after == 0 else scope.checked(wanted, extent)
         conditions += tests
         position.append(safe)
+    return conditions, position
+
+
+def read_under_window(
+    scope: Scope, step: Step, image: Index, place: Sequence[Index], tap: Sequence[Index], channel: Index, padding: Value
+) -> Value:
+    """What one tap of a convolution's or pool's window sees when the window is at `place`."""
+    conditions, position = _under_window(scope, step, place, tap)
     return scope.either(conditions, scope.read(step.inputs[0], (image, *position, channel)), padding)
 
 
@@ -122,7 +130,11 @@ class Window(Schedule):
 
         unrolled = window[-1] if window[-1] <= UNROLLED_TAPS else 1
         passes = math.prod(window) // unrolled
-        taps = kernel.scope(lanes)
+        # A CPU skips a line of padding by a branch. A GPU loads all the same, so that the loads go out together.
+        line = kernel.scope(lanes)
+        clear = _under_window(line, step, place, unflatten(variable("pass", passes) * unrolled, window))[0]
+        taps = line.inner()
+        taps.certain = frozenset(clear if kernel.target.cpu else ())
         # Pixels past the end are computed and dropped. Claiming some padding makes their loads checked.
         *pads, (before, after) = step.attr("pads")
         overhangs = not (first + (self.pixels - 1)).below(width)
@@ -142,8 +154,10 @@ class Window(Schedule):
         return f"""
             {outside}
             {total.type} totals[{self.pixels}] = {{{", ".join([padding.spread(lanes).text] * self.pixels)}}};
-            {"#pragma unroll" if passes <= (3 if kernel.target.cpu else 7) else ""}
+            #pragma {"unroll" if passes <= 7 and not kernel.target.cpu else "nounroll"}
             for (int pass = 0; pass < {passes}; pass++) {{
+                {line}
+                {f"if (!({' & '.join(sorted(taps.certain))})) continue;" * bool(taps.certain)}
                 {taps}
             }}
             #pragma unroll
