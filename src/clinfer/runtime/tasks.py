@@ -1,6 +1,7 @@
 """A model's kernels as tasks for the tuner."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ class WorkTask:
         self._weights = Weights(context)
         self._data: dict[object, Buffer] = {}
         self.key, self.uses = tuning_key(work.computation, target), uses
-        self.label = f"{work.group.anchor.op} {'×'.join(map(str, work.group.anchor.shape))}"
+        self.label = f"{work.group.anchor.op} {'x'.join(map(str, work.group.anchor.shape))}"
         self.tolerance = (
             2e-3
             if any(stored == "float16" for _, stored in work.computation.outputs) or "float16" in self.key
@@ -72,17 +73,24 @@ class WorkTask:
     def candidates(self, best: Choice) -> Sequence[Choice]:
         computation, target = self._work.computation, self._target
         others = dict.fromkeys(self._schedule(best).alternatives(computation, target))
-        fitting = [each for each in others if each.fits(computation, target)]
-        if self._stays_in_chain:
-            fitting = [each for each in fitting if each.is_light]
-        return [self._choice(each) for each in fitting[:CANDIDATES_OFFERED]]
+        fitting = (each for each in others if each.fits(computation, target) and self._suits_chain(each))
+        return [self._choice(each) for each in itertools.islice(fitting, CANDIDATES_OFFERED)]
+
+    def _suits_chain(self, schedule: Schedule) -> bool:
+        """What is a little faster alone can be a loss in a chain: by breaking it, or by leaving waiting threads idle."""
+        if self._chain is None or not self._chained_groups:
+            return True
+        if not self._target.cpu:
+            return schedule.is_light
+        groups = generate(self._work.computation, schedule, self._target).groups[0]
+        return groups >= min(self._chained_groups, self._chain.groups)
 
     @functools.cached_property
-    def _stays_in_chain(self) -> bool:
-        """A schedule that is a little faster alone would be a loss if it broke the chain in two."""
+    def _chained_groups(self) -> int:
+        """The default's work-groups, or 0 if it would not be in a chain."""
         default = self._schedule(self.default)
         code = generate(self._work.computation, default, self._target)
-        return self._chain is not None and self._chain.takes(default, code, self._work.flops, 0)
+        return code.groups[0] if self._chain and self._chain.takes(default, code, self._work.flops, 0) else 0
 
     def prepare(self, choice: Choice) -> _Trial:
         computation, context = self._work.computation, self._context
