@@ -33,6 +33,12 @@ class Blueprint:
     def nbytes(self, tensor: Tensor) -> int:
         return tensor.size * self.storage(tensor).itemsize
 
+    def traffic(self, group: Group) -> int:
+        """The bytes that a kernel reads and writes, each counted once. A gather reads only the rows that it picks."""
+        picked = {node.inputs[0]: node.size for node in (*group.members, *group.loose) if node.op == "gather"}
+        touched = (*self.work[group].inputs, *group.outputs)
+        return sum(min(each.size, picked.get(each, each.size)) * self.storage(each).itemsize for each in touched)
+
 
 def draw_up(
     graph: Graph, options: Options, target: Target, alignment: int, fits_half: Callable[[Constant], bool]

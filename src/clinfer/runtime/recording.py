@@ -81,12 +81,6 @@ class ProfileRecorder(Recorder):
 
 def _kernel_time(blueprint: Blueprint, group: Group, scheduled: Scheduled, start_ms: float, ms: float) -> KernelTime:
     work, layers = blueprint.work[group], group.layers
-    # A gather reads only the rows that it picks.
-    picked = {node.inputs[0]: node.size for node in (*group.members, *group.loose) if node.op == "gather"}
-    nbytes = sum(
-        min(each.size, picked.get(each, each.size)) * blueprint.storage(each).itemsize
-        for each in (*work.inputs, *group.outputs)
-    )
     operator = "Attention" if group.anchor.op == "attention" else layers[0].operator if layers else group.anchor.op
     return KernelTime(
         name=scheduled.code.name,
@@ -98,6 +92,6 @@ def _kernel_time(blueprint: Blueprint, group: Group, scheduled: Scheduled, start
         start_ms=start_ms,
         ms=ms,
         flops=work.flops,
-        nbytes=nbytes,
+        nbytes=blueprint.traffic(group),
         source=scheduled.code.source,
     )

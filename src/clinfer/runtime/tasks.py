@@ -77,7 +77,7 @@ class WorkTask:
         return [self._choice(each) for each in itertools.islice(fitting, CANDIDATES_OFFERED)]
 
     def _suits_chain(self, schedule: Schedule) -> bool:
-        """What is a little faster alone can be a loss in a chain: by breaking it, or by leaving waiting threads idle."""
+        """What is a little faster alone can lose in a chain: by breaking it, or by leaving waiting threads idle."""
         if self._chain is None or not self._chained_groups:
             return True
         if not self._target.cpu:

@@ -175,7 +175,8 @@ class _BlockedKernel:
         def by_runs(length: int, inside: bool) -> str:
             first = variable("run", self.chunk // length) * length
             loops = sweep(outer, length, lanes, lambda scope, at: copy(scope, first + at, inside))
-            return f"#pragma {'unroll' if inside and self.chunk <= 256 else 'nounroll'}\nfor (int run = 0; run < depth / {length}; run++) {{\n{loops}\n}}"
+            pragma = "unroll" if inside and self.chunk <= 256 else "nounroll"
+            return f"#pragma {pragma}\nfor (int run = 0; run < depth / {length}; run++) {{\n{loops}\n}}"
 
         if not isinstance(run, int) or self.chunk % run:
             lanes = lanes if run == product.depth else widest(run, lanes)

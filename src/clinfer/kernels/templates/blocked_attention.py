@@ -113,7 +113,8 @@ class BlockedAttention(Schedule):
                 }}
                 for (int tile = 0; tile < tiles; tile++) {{
                     for (int first = 0; first < count; first += {self.rows}) {{
-                        {score}(keys[first], (__local float*)queries[tile], (__local float*)scores[first], {depth}, 1, 0);
+                        __local float* const sums = (__local float*)scores[first];
+                        {score}(keys[first], (__local float*)queries[tile], sums, {depth}, 1, 0);
                     }}
                     for (int j = 0; j < {self.vectors}; j++) {{
                         const {kind} before = step == 0 ? ({kind})(-INFINITY) : highest[tile][j];

@@ -1,0 +1,43 @@
+"""The least time that each model could take on an H100, by arithmetic, by bytes and by steps. It needs no GPU."""
+
+from __future__ import annotations
+
+import itertools
+
+from models import MODELS
+from report import print_table
+
+from clinfer.backends.names import parse_backends
+from clinfer.formats import load_model
+from clinfer.kernels import Target
+from clinfer.passes.precision import fits_half
+from clinfer.runtime.blueprint import draw_up
+from clinfer.runtime.options import Options
+
+H100 = Target("nvidia", compute_units=132, max_group_size=512, local_memory=200 << 10, lanes=4)
+FLOPS = {"fp32": 67e12, "fp16": 647e12}
+BYTES = 3.0e12
+STEP = 1.5e-6
+"""A barrier across the device: the least that one dependent kernel costs."""
+
+
+def main() -> None:
+    rows = []
+    for name in ("mobilenetv2", "resnet50", "vit", "minilm"):
+        model = load_model(MODELS[name].path())
+        for batch, precision in itertools.product((1, 32), FLOPS):
+            graph = model.start.trace(MODELS[name].feeds(batch)).graph
+            plan = draw_up(graph, Options(parse_backends(["fused"]), precision == "fp16"), H100, 512, fits_half)
+            floors = {
+                "arithmetic": sum(work.flops for work in plan.work.values()) / FLOPS[precision],
+                "bytes": sum(map(plan.traffic, plan.work)) / BYTES,
+                "steps": len(plan.work) * STEP,
+            }
+            rows.append(
+                {"model": name, "case": f"{precision}, batch {batch}", **{k: 1e3 * v for k, v in floors.items()}}
+            )
+    print_table("Floors, in ms", rows)
+
+
+if __name__ == "__main__":
+    main()
