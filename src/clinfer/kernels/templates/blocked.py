@@ -227,7 +227,8 @@ def _even_shares(count: int) -> list[int]:
 
 def _step_cycles(lanes: int, rows: int, vectors: int, target: Target) -> float:
     """For one k of a tile. Eight sums are needed to hide the latency, and half a vector costs over half the time."""
-    multiplying = max(rows * vectors * (1 if lanes == target.lanes else 0.6), 6, 0.6 * (rows + vectors))
+    loading = (rows + vectors) * (0.6 if target.lanes == 16 else 1.4)
+    multiplying = max(rows * vectors * (1 if lanes == target.lanes else 0.6), 6, loading)
     return multiplying + 0.1 * (rows + 2 * vectors) + 0.3
 
 
