@@ -11,6 +11,7 @@ from clinfer.kernels.writer import KernelCode
 
 MOST_THREADS = 16
 MOST_FLOPS = 50_000_000
+"""Of a link, where the device has more threads than the chain would use."""
 LINE = 32
 """Counters are this many apart, each in a cache line of its own."""
 
@@ -24,7 +25,8 @@ class Stealing(Chain):
         return min(self.target.compute_units, MOST_THREADS)
 
     def takes(self, schedule: Schedule, code: KernelCode, flops: int, activation_bytes: int) -> bool:
-        return code.group_size[0] == 1 and flops <= MOST_FLOPS
+        # Long kernels gain too: threads that are woken for each launch often share a core until it is nearly over.
+        return code.group_size[0] == 1 and (self.groups == self.target.compute_units or flops <= MOST_FLOPS)
 
     def _functions(self, codes: dict[str, KernelCode]) -> list[str]:
         functions = [
