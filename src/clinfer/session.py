@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from clinfer.backends.names import parse_backends
-from clinfer.errors import ClosedError, OptionError
+from clinfer.errors import ClosedError, ModelError, OptionError
 from clinfer.formats import ModelSource, load_model
 from clinfer.formats.model import Model, TensorInfo
 from clinfer.graph import Array
@@ -18,7 +18,7 @@ from clinfer.opencl import Context, Device, DeviceArray
 from clinfer.progress import Progress, silent
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.engine import Engine
-from clinfer.runtime.feeds import checked_feeds
+from clinfer.runtime.feeds import blamed, checked_feeds
 from clinfer.runtime.options import Options, target_for
 from clinfer.runtime.profile import Profile
 from clinfer.runtime.recording import ProfileRecorder, Recorder
@@ -138,7 +138,10 @@ class Session:
             wanted = on_device or any(isinstance(value, DeviceArray) for value in values.values())
             _refuse(wanted, "device arrays need a back end that uses the device")
         with self._lock:
-            fresh = self._open_engine().run(self._model.start, values, recorder, on_device)
+            try:
+                fresh = self._open_engine().run(self._model.start, values, recorder, on_device)
+            except ModelError as error:
+                raise blamed(error, self._model, inputs) from None
             outputs = {info.name: values[info.name] for info in self._model.outputs}
             for name, value in outputs.items():
                 if on_device and context and not isinstance(value, DeviceArray):

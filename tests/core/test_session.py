@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pyopencl as cl
 import pytest
 from core.harness import assert_close
@@ -251,3 +252,10 @@ def test_names_from_the_model_never_reach_the_source(context):
         np.testing.assert_array_equal(session.run(m.feeds)[names[1]], -m.feeds[names[0]])
         (kernel,) = session.profile(m.feeds).kernels
     assert kernel.layers == (names[1],) and "marker" not in kernel.source
+
+
+def test_shapes_that_a_layer_cannot_take_are_an_input_error():
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }'
+    session = Session(onnx.parser.parse_model(text).SerializeToString(), backends=["reference"])
+    with pytest.raises(clinfer.InputError, match=r"shapes 'a' \[5\], 'b' \[6\]: Add .* do not broadcast"):
+        session.run({"a": np.ones(5, "f"), "b": np.ones(6, "f")})
