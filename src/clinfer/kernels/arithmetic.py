@@ -79,6 +79,13 @@ def apply(op: str, operands: Sequence[Value], cpu: bool = False, second_is_numbe
     return Value(pattern.format(a=a, b=b, zero=zero, one=one, last_bit=last_bit, type=a.type), a.scalar, lanes)
 
 
+def calls_library(op: str, scalar: str) -> bool:
+    """Whether a CPU computes it by a built-in function that is more than an instruction or two."""
+    if not is_float(scalar) or op not in _FLOAT:
+        return False
+    return scalar == "double" or op not in (*_FLOAT_ON_CPU, "div", "sqrt", "rsqrt", "floor", "ceil", "round")
+
+
 def _truth(comparison: str, operand: Value) -> Value:
     """Vector comparisons give -1, in integers as wide as their operands."""
     if operand.lanes == 1:

@@ -101,3 +101,9 @@ def definitions(code: str) -> list[str]:
 
     visit(code, ())
     return [*found.values(), *(text for name, text in PTX_FUNCTIONS.items() if f"{name}(" in code)]
+
+
+def own_conversions(code: str) -> list[str]:
+    """Has the compiler convert wide vectors itself, in place of its library."""
+    types = dict.fromkeys(re.findall(r"\bconvert_([a-z]+(?:8|16))\(", code))
+    return [f"#undef convert_{each}\n#define convert_{each}(x) __builtin_convertvector(x, {each})" for each in types]

@@ -153,7 +153,18 @@ class Scope:
             return arithmetic.bitcast(operands[0], scalar)
         if step.op == "not" and step.dtype == "bool":
             return self.apply("xor", operands[0], literal(1, scalar))
+        if self.writer.target.narrow_library and arithmetic.calls_library(step.op, operands[0].scalar):
+            return self._in_fours(step.op, operands)
         return arithmetic.apply(step.op, operands, self.writer.target.cpu, _is_number(self.steps[step.inputs[-1]]))
+
+    def _in_fours(self, op: str, operands: list[Value]) -> Value:
+        lanes = max(each.lanes for each in operands)
+        if lanes <= 4:
+            return self.apply(op, *operands)
+        whole = [self.named(each.spread(lanes)) for each in operands]
+        halves = ([Value(f"{each}.{half}", each.scalar, lanes // 2) for each in whole] for half in ("lo", "hi"))
+        low, high = (self._in_fours(op, each) for each in halves)
+        return whole[0]._replace(text=f"({whole[0].type})({low}, {high})")
 
     def apply(self, op: str, *operands: Value) -> Value:
         return arithmetic.apply(op, operands, self.writer.target.cpu)

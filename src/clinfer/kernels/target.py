@@ -16,6 +16,8 @@ class Target:
     doubles: bool = False
     clang: bool = False
     """Whether Clang's attributes and built-in functions for CPUs may be used."""
+    narrow_library: bool = False
+    """Whether the built-in functions were compiled for wider registers than kernels are, and garble wide values."""
     half_arithmetic: bool = False
     image_types: frozenset[str] = frozenset()
     """The types that 2D images of four channels can hold."""

@@ -137,7 +137,7 @@ class KernelWriter:
             f"__kernel {self.target.attributes}__attribute__((reqd_work_group_size({x}, {y}, {z})))\nvoid {name}(\n"
         )
         source = program_text(
-            [*self.functions, "\n".join([header + ",\n".join(parameters), ") {", *opening, body, "}"])]
+            [*self.functions, "\n".join([header + ",\n".join(parameters), ") {", *opening, body, "}"])], self.target
         )
         columns, rows, layers = (*map(present, groups), 1, 1)[:3]
         return KernelCode(
@@ -159,12 +159,15 @@ class KernelWriter:
         return "run_" + "_".join(list(ops)[:4])
 
 
-def program_text(parts: Sequence[str]) -> str:
+def program_text(parts: Sequence[str], target: Target) -> str:
     """The parts, laid out, under the extensions and library functions that they need."""
     code = "\n".join(parts)
     pragmas = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * ("double" in code)
     pragmas += ["#pragma OPENCL EXTENSION cl_khr_fp16 : enable"] * ("convert_half" in code or "(half)" in code)
-    return "\n\n".join(map(_indented, [*pragmas, *library.definitions(code), *parts])) + "\n"
+    parts = [*library.definitions(code), *parts]
+    if target.narrow_library:
+        pragmas += library.own_conversions("\n".join(parts))
+    return "\n\n".join(map(_indented, [*pragmas, *parts])) + "\n"
 
 
 def _indented(code: str) -> str:

@@ -46,6 +46,7 @@ def target_for(context: Context, family: str | None = None) -> Target:
         max_group_size=items,
         local_memory=local_memory,
         lanes=_cpu_lanes(device) if cpu else 4,
+        narrow_library=device.is_pocl and _cpu_lanes(device) < device.vector_width,
         clang=device.is_pocl and device.kind == "cpu",
         doubles="cl_khr_fp64" in device.extensions,
         half_arithmetic="cl_khr_fp16" in device.extensions,

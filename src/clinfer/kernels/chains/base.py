@@ -61,7 +61,9 @@ class Chain(abc.ABC):
         head = f"__kernel __attribute__((reqd_work_group_size({self.ITEMS}, 1, 1)))\nvoid {self.NAME}("
         kernel = "\n".join([head, ",\n".join(parameters), ") {", self._body(links, calls), "}"])
         called = dict.fromkeys(function for link in links for function in link.code.functions)
-        return program_text([*called, *self._functions({names[link.code.source]: link.code for link in links}), kernel])
+        return program_text(
+            [*called, *self._functions({names[link.code.source]: link.code for link in links}), kernel], self.target
+        )
 
 
 def local_words(code: KernelCode) -> int:
