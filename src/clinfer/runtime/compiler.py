@@ -49,10 +49,7 @@ class Compiler:
         return self._scheduler.schedule(work)
 
     def build(self, sources: list[str]) -> list[Program]:
-        distinct = list(dict.fromkeys(sources))
-        built = self.context.programs(distinct, build_options(self.context.device), progress=self._progress)
-        programs = dict(zip(distinct, built, strict=True))
-        return [programs[source] for source in sources]
+        return self.context.programs(sources, build_options(self.context.device), progress=self._progress)
 
     def limit_groups(self, items: int) -> None:
         """From now on, schedules keep to a limit that a compiled kernel turned out to have."""

@@ -148,7 +148,7 @@ class _ReductionKernel:
     def _per_row(self, number: int) -> bool:
         return self.steps[number].size == self.rows.count
 
-    def _settle(self, scope: Scope, element: Index) -> Position:
+    def _settle(self, scope: Scope, element: Index) -> None:
         position = self.rows.position(self.row, element)
         seeds = {}
         for number, step in enumerate(self.steps):
@@ -159,7 +159,6 @@ class _ReductionKernel:
                 seeds[number] = position
         scope.settle(self.row, seeds)
         self.position = position
-        return position
 
     def _over_row(self, body: Callable[[Scope], object]) -> str:
         """Loops in which the team visits each element of its row once."""
