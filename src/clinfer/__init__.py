@@ -1,5 +1,8 @@
 """Run ONNX and TFLite models on any OpenCL device."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from clinfer.errors import (
     ClosedError,
     DeviceError,
@@ -10,10 +13,8 @@ from clinfer.errors import (
     TuningFileError,
     UnsupportedError,
 )
-from clinfer.formats.model import TensorInfo
-from clinfer.graph import Quantization
-from clinfer.runtime.profile import KernelTime, Profile, Span
-from clinfer.session import Session
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ClosedError",
@@ -30,4 +31,29 @@ __all__ = [
     "TensorInfo",
     "TuningFileError",
     "UnsupportedError",
+    "__version__",
 ]
+
+if TYPE_CHECKING:
+    from clinfer.formats.model import TensorInfo
+    from clinfer.graph import Quantization
+    from clinfer.runtime.profile import KernelTime, Profile, Span
+    from clinfer.session import Session
+else:
+    # Imported on first use, so that `clinfer --help` loads neither NumPy nor OpenCL.
+    _HOMES = {
+        "KernelTime": "runtime.profile",
+        "Profile": "runtime.profile",
+        "Quantization": "graph",
+        "Session": "session",
+        "Span": "runtime.profile",
+        "TensorInfo": "formats.model",
+    }
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'clinfer' has no attribute {name!r}")
+        return getattr(import_module(f"clinfer.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

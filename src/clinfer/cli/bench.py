@@ -8,10 +8,10 @@ import numpy as np
 import typer
 
 from clinfer.cli.inputs import gather_inputs
-from clinfer.cli.opening import opened
-from clinfer.cli.options import InputOptions, MemoryOptions, SessionOptions, TunerOptions
+from clinfer.cli.opening import device_name, opened
+from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions, TunerOptions
 from clinfer.cli.spelling import counted, duration
-from clinfer.cli.terminal import say
+from clinfer.cli.terminal import print_json, say
 
 _WARM_UP_SECONDS, _DEFAULT_SECONDS = 0.2, 3
 
@@ -24,6 +24,7 @@ def bench(
     runs: Annotated[
         int | None, typer.Option(help="How many to time.", min=1, metavar="N", show_default="3 seconds' worth")
     ] = None,
+    to_json: AsJson = False,
 ) -> None:
     """Time a model, NumPy in to NumPy out."""
     start = time.perf_counter()
@@ -39,6 +40,11 @@ def bench(
         _times(run, 1, _WARM_UP_SECONDS)
         times = _times(run, runs or 5, 0 if runs else _DEFAULT_SECONDS)
     fastest, median, slow = np.percentile(times, [0, 50, 90])
+    if to_json:
+        loading = {"load_ms": load_ms, "first_run_ms": first_ms, "programs_compiled": builds}
+        running = {"runs": len(times), "median_ms": median, "fastest_ms": fastest, "p90_ms": slow}
+        print_json({"device": device_name(session), **loading, **running})
+        return
     say()
     say(f"load       {duration(load_ms)}")
     say(f"first run  {duration(first_ms)}, with {counted(builds, 'program')} compiled")

@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from dataclasses import asdict
+from typing import Annotated, Any
 
 import typer
 
 from clinfer import inspection
 from clinfer.cli.inputs import gather_inputs
-from clinfer.cli.opening import opened
-from clinfer.cli.options import InputOptions, MemoryOptions, SessionOptions
+from clinfer.cli.opening import device_name, opened
+from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions
 from clinfer.cli.spelling import counted, schedule, shape, size
-from clinfer.cli.terminal import heading, number, say, source_code, table, word
+from clinfer.cli.terminal import heading, number, print_json, say, source_code, table, word
 from clinfer.formats.model import TensorInfo
 from clinfer.graph import Layer
 from clinfer.inspection import Inspection, Step
+from clinfer.session import Session
 
 
 def inspect(
@@ -22,19 +24,35 @@ def inspect(
     inputs: InputOptions,
     memory: MemoryOptions,
     source: Annotated[bool, typer.Option("--source", help="Also print each kernel's OpenCL C.")] = False,
+    to_json: AsJson = False,
 ) -> None:
     """Show a model's inputs and outputs, who runs what and why, and its memory."""
     with opened(options, memory, None) as session:
-        # These come first, for they tell which --dim to give should the rest fail.
-        _print_tensors("Inputs", session.inputs)
-        _print_tensors("Outputs", session.outputs)
-        say()
+        if not to_json:  # These come first, for they tell which --dim to give should the rest fail.
+            _print_tensors("Inputs", session.inputs)
+            _print_tensors("Outputs", session.outputs)
+            say()
         found = inspection.inspect(session, gather_inputs(session.inputs, inputs))
+    if to_json:
+        print_json(_facts(session, found, source))
+        return
     _print_steps(found)
     if session.device:
         _print_memory(found.memory)
     if source:
         _print_sources(found.steps)
+
+
+def _facts(session: Session, found: Inspection, with_source: bool) -> dict[str, Any]:
+    tensors = {
+        side: [asdict(info) | {"dtype": str(info.dtype)} for info in infos]
+        for side, infos in (("inputs", session.inputs), ("outputs", session.outputs))
+    }
+    report: dict[str, Any] = {"device": device_name(session), **tensors, **asdict(found)}
+    if not with_source:
+        for step in report["steps"]:
+            del step["source"]
+    return report
 
 
 def _print_tensors(title: str, infos: Sequence[TensorInfo]) -> None:

@@ -1,20 +1,23 @@
 """A session, as the options describe it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from clinfer.cli.options import EffortOptions, MemoryOptions, SessionOptions
 from clinfer.cli.spelling import counted
 from clinfer.cli.terminal import note, progress_bar
+from clinfer.progress import Progress
 from clinfer.session import Session
 from clinfer.tuning import Tuner
 
 
 @contextmanager
-def opened(options: SessionOptions, memory: MemoryOptions, effort: EffortOptions | None) -> Iterator[Session]:
-    """Says first which device runs, and last what the tuning file gave."""
+def opened(
+    options: SessionOptions, memory: MemoryOptions, effort: EffortOptions | None, bar: Progress | None = None
+) -> Iterator[Session]:
+    """Says first which device runs, and last what the tuning file gave. `bar` is for a caller that shows one too."""
     with (
-        progress_bar() as progress,
+        nullcontext(bar) if bar else progress_bar() as progress,
         Session(
             options.model,
             options.device,
@@ -36,6 +39,11 @@ def opened(options: SessionOptions, memory: MemoryOptions, effort: EffortOptions
         yield session
         if session.tuner:
             _note_tuning(session.tuner)
+
+
+def device_name(session: Session) -> str | None:
+    """As JSON reports have it."""
+    return str(session.device) if session.device else None
 
 
 def _device(session: Session) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,15 @@ from clinfer.errors import OptionError
 from clinfer.tuning import Level, Mode
 
 Pixels = Literal["unit", "signed", "raw", "imagenet"]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+_Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the log, and where a failure came from.")]
 
 
 def _option(panel: str, description: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=description, rich_help_panel=panel, **settings)
 
 
-_SESSION, _INPUTS, _TUNER = "Device and back ends", "Inputs", "Tuning"
+_SESSION, _INPUTS, _PICTURES, _TUNER = "Device and back ends", "Inputs", "Pictures", "Tuning"
 
 
 @dataclass(frozen=True)
@@ -90,21 +93,32 @@ class InputOptions:
         list[str] | None, _option(_INPUTS, "Set an input's whole shape; repeatable.", metavar="NAME=N,N")
     ] = None
     seed: Annotated[int | None, _option(_INPUTS, "For seeded inputs.", min=0, metavar="N")] = None
+    size: Annotated[
+        str | None, _option(_PICTURES, "Resize to this, where the model leaves it free.", metavar="N|WxH")
+    ] = None
+    crop: Annotated[bool, _option(_PICTURES, "Cut to the centre instead of stretching.", "--crop")] = False
+    bgr: Annotated[bool, _option(_PICTURES, "Give blue first, as OpenCV does.", "--bgr")] = False
     pixels: Annotated[
         Pixels | None,
-        _option(_INPUTS, "unit (0 to 1; the default), signed (-1 to 1), raw or imagenet.", metavar="RANGE"),
+        _option(_PICTURES, "unit (0 to 1; the default), signed (-1 to 1), raw or imagenet.", metavar="RANGE"),
     ] = None
-    mean: Annotated[str | None, _option(_INPUTS, "Subtract from pixels of 0 to 255.", metavar="X|R,G,B")] = None
-    scale: Annotated[str | None, _option(_INPUTS, "Then multiply by, such as 1/255.", metavar="X|R,G,B")] = None
+    mean: Annotated[str | None, _option(_PICTURES, "Subtract from pixels of 0 to 255.", metavar="X|R,G,B")] = None
+    scale: Annotated[str | None, _option(_PICTURES, "Then multiply by, such as 1/255.", metavar="X|R,G,B")] = None
+
+    def for_pictures(self) -> list[str]:
+        """Those given of the options that only a picture can honour."""
+        return [f"--{name}" for name in ("size", "crop", "bgr", "pixels", "mean", "scale") if getattr(self, name)]
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer wants it: each parameter that is a dataclass is spread into its fields."""
+    """The command as typer wants it: each parameter that is a dataclass is spread into its fields, with --verbose."""
     parameters = inspect.signature(command).parameters.values()
     groups: dict[str, Any] = {each.name: each.annotation for each in parameters}
     groups = {name: kind for name, kind in groups.items() if dataclasses.is_dataclass(kind)}
 
-    def gathered(**values: Any) -> None:
+    def gathered(verbose: bool, **values: Any) -> None:
+        if verbose:
+            logging.getLogger("clinfer").setLevel(logging.DEBUG)
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
         command(**values)
@@ -114,6 +128,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
         for each in parameters
         for part in (inspect.signature(each.annotation).parameters.values() if each.name in groups else [each])
     ]
+    spread.append(inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Verbose))
     gathered.__name__, gathered.__doc__ = command.__name__, command.__doc__
     gathered.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
     gathered.__annotations__ = {each.name: each.annotation for each in spread}

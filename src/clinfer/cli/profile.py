@@ -9,11 +9,11 @@ import typer
 
 from clinfer.cli.inputs import gather_inputs
 from clinfer.cli.opening import opened
-from clinfer.cli.options import InputOptions, MemoryOptions, SessionOptions, TunerOptions
+from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions, TunerOptions
 from clinfer.cli.profile_formats import as_chrome_trace, as_json
 from clinfer.cli.saving import check_destination, written
 from clinfer.cli.spelling import counted, schedule, shape
-from clinfer.cli.terminal import heading, number, say, table
+from clinfer.cli.terminal import heading, number, print_json, say, table
 from clinfer.errors import OptionError
 from clinfer.runtime.profile import Profile
 
@@ -26,7 +26,7 @@ def profile(
     memory: MemoryOptions,
     tuner: TunerOptions,
     sort: Annotated[Literal["order", "time"], typer.Option(help="The launches of the table.")] = "order",
-    to_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    to_json: AsJson = False,
     trace: Annotated[Path | None, typer.Option(help="Save a Chrome trace, for Perfetto.", dir_okay=False)] = None,
 ) -> None:
     """Show where the time of one run goes."""
@@ -38,7 +38,7 @@ def profile(
         samples = sorted((session.profile(feeds) for _ in range(_SAMPLES)), key=lambda each: each.total_ms)
     typical = samples[_SAMPLES // 2]
     if to_json:
-        typer.echo(json.dumps(as_json(typical), indent=2))
+        print_json(as_json(typical))
     else:
         if typical.kernels:
             _print_launches(typical, by_time=sort == "time")

@@ -3,20 +3,25 @@
 Every string passes through `printable`, and markup is off, so a model's names can only ever be text.
 """
 
+import json
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.control import Control
+from rich.file_proxy import FileProxy
+from rich.segment import ControlType
 from rich.table import Column, Table
 from rich.text import Text
 
 from clinfer.progress import Progress as Reporter
 
 _UNLIMITED_WIDTH = 100_000
+_STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 
 def _console(stderr: bool = False) -> Console:
@@ -33,8 +38,15 @@ def printable(text: str, keep: str = "") -> str:
     return visible.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def _print(text: Text, stderr: bool = False) -> None:
+    with _console(stderr) as console:
+        if isinstance(sys.stderr, FileProxy):  # A progress bar has the line, and will draw itself again below.
+            console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
+        console.print(text, soft_wrap=True)
+
+
 def say(text: str = "", style: str = "") -> None:
-    _console().print(Text(printable(text), style), soft_wrap=True)
+    _print(Text(printable(text), style))
 
 
 def heading(text: str) -> None:
@@ -43,12 +55,12 @@ def heading(text: str) -> None:
 
 
 def note(text: str) -> None:
-    _console(stderr=True).print(Text(printable(text), "dim"), soft_wrap=True)
+    _print(Text(printable(text), "dim"), stderr=True)
 
 
 def complain(kind: str, message: str) -> None:
-    label = (f"{kind}: ", "bold red" if kind == "error" else "bold yellow")
-    _console(stderr=True).print(Text.assemble(label, printable(message, keep="\n")), soft_wrap=True)
+    label = (f"{kind}: ", _STYLES.get(kind, "dim"))
+    _print(Text.assemble(label, printable(message, keep="\n")), stderr=True)
 
 
 def number(header: str) -> Column:
@@ -92,19 +104,31 @@ def source_code(source: str) -> None:
         console.out(text)
 
 
+def print_json(report: Mapping[str, Any]) -> None:
+    """In ASCII, whatever the encoding. JSON has no NaN or infinity, so those become null."""
+    finite = json.loads(json.dumps(report), parse_constant=lambda _: None)
+    print(json.dumps(finite, indent=2))
+
+
 @contextmanager
 def progress_bar() -> Iterator[Reporter]:
     """Shown on a terminal only, and only while something is under way."""
+    from rich import progress
+
     console = _console(stderr=True)
-    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
     # Each refresh takes the interpreter from whatever is being timed.
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
+    bar = progress.Progress(
+        "{task.description}", *columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False
+    )
 
     def report(activity: str, done: int, total: int) -> None:
         if not console.is_terminal:
             return
+        if bar.tasks and bar.tasks[0].description != activity:
+            bar.remove_task(bar.task_ids[0])
         task = bar.task_ids[0] if bar.tasks else bar.add_task(activity)
-        bar.update(task, description=activity, completed=done, total=total)
+        bar.update(task, completed=done, total=total)
         if done < total:
             bar.start()
         else:
@@ -117,16 +141,19 @@ def progress_bar() -> Iterator[Reporter]:
         bar.live.stop()
 
 
-class _WarningHandler(logging.Handler):
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        complain("warning", record.getMessage())
+        complain(record.levelname.lower(), self.format(record))
 
 
 @contextmanager
-def warnings_shown() -> Iterator[None]:
-    logger, handler = logging.getLogger("clinfer"), _WarningHandler(logging.WARNING)
+def log_shown() -> Iterator[None]:
+    """Warnings, and more once the logger's level is lowered."""
+    logger, handler = logging.getLogger("clinfer"), _LogHandler()
+    level = logger.level
     logger.addHandler(handler)
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)

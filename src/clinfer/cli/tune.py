@@ -2,26 +2,38 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from clinfer.cli.inputs import gather_inputs
-from clinfer.cli.opening import opened
-from clinfer.cli.options import EffortOptions, InputOptions, MemoryOptions, SessionOptions
+from clinfer.cli.opening import device_name, opened
+from clinfer.cli.options import AsJson, EffortOptions, InputOptions, MemoryOptions, SessionOptions
 from clinfer.cli.spelling import counted, duration
-from clinfer.cli.terminal import number, say, table
+from clinfer.cli.terminal import number, print_json, say, table
 from clinfer.session import internals
 from clinfer.tuning import TuningResult
 
 
-def tune(options: SessionOptions, inputs: InputOptions, effort: EffortOptions) -> None:
+def tune(options: SessionOptions, inputs: InputOptions, effort: EffortOptions, to_json: AsJson = False) -> None:
     """Measure ways to run a model's kernels, and store the fastest."""
     with opened(options, MemoryOptions(), effort) as session:
         feeds, start = gather_inputs(session.inputs, inputs), time.perf_counter()
         session.run(feeds)
         _, compiler = internals(session)
-        if compiler and compiler.tuning_results:
-            _report(compiler.tuning_results, 1e3 * (time.perf_counter() - start))
+        results, spent_ms = compiler.tuning_results if compiler else [], 1e3 * (time.perf_counter() - start)
+        if to_json:
+            tuner = session.tuner
+            stored = {"file": tuner and str(tuner.path), "postponed": len(tuner.postponed) if tuner else 0}
+            kernels = [_facts(each) for each in results]
+            print_json({"device": device_name(session), **stored, "spent_ms": spent_ms, "kernels": kernels})
+        elif results:
+            _report(results, spent_ms)
         else:
             say("Nothing to measure: no kernel lacks a result at this level.")
+
+
+def _facts(result: TuningResult) -> dict[str, Any]:
+    facts = {name: getattr(result, name) for name in ("label", "uses", "tried", "default_ms", "best_ms", "speedup")}
+    return facts | {"skipped": len(result.skipped)}
 
 
 def _report(results: Sequence[TuningResult], spent_ms: float) -> None:
