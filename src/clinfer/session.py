@@ -4,27 +4,33 @@ import copy
 import logging
 import os
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Literal, Self
+from weakref import WeakSet
 
 import numpy as np
 
 from clinfer.backends.names import parse_backends
-from clinfer.errors import ClosedError, ModelError, OptionError
+from clinfer.errors import ClosedError, InputError, ModelError, OptionError
 from clinfer.formats import ModelSource, load_model
-from clinfer.formats.model import Model, TensorInfo
-from clinfer.graph import Array
+from clinfer.formats.model import Model, TensorInfo, Values
 from clinfer.opencl import Context, Device, DeviceArray
 from clinfer.progress import Progress, silent
 from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.engine import Engine
+from clinfer.runtime.engine import Allocate, Engine
 from clinfer.runtime.feeds import blamed, checked_feeds
 from clinfer.runtime.options import Options, target_for
 from clinfer.runtime.profile import Profile
 from clinfer.runtime.recording import ProfileRecorder, Recorder
+from clinfer.runtime.streaming import Pipeline
 from clinfer.tuning import LEVELS, Level, Tuner
 
 log = logging.getLogger("clinfer")
+
+_CLOSED = "this Session is closed"
+_NO_DEVICE = "device arrays need a back end that uses the device"
+_UNWATCHED = Recorder()
 
 
 class Session:
@@ -73,7 +79,7 @@ class Session:
         unknown = sorted(kept - {layer.name for layer in self._model.layers})
         _refuse(unknown, f"keep_fp32 names no layer of the model: {', '.join(map(repr, unknown))}")
         self._lock, self._process = threading.RLock(), os.getpid()
-        self._recorder = Recorder()
+        self._pipelines: WeakSet[Pipeline] = WeakSet()
         self._engine: Engine | None = None
         self._context: Context | None = None
         self._owns_context = not isinstance(device, Context)
@@ -119,45 +125,76 @@ class Session:
 
         An input may be a `DeviceArray` of this session's context. With `on_device`, the outputs are too.
         """
-        return self._run(inputs, self._recorder, on_device)
+        values, context = self._checked(inputs), self._context
+        if not on_device:
+            return self._run(values)
+        if context is None:
+            raise OptionError(_NO_DEVICE)
+        return {name: _on_device(context, name, value) for name, value in self._run(values, context.buffer).items()}
+
+    def stream(self, inputs: Iterable[Mapping[str, Any]]) -> Generator[dict[str, Any], None, None]:
+        """What `run` gives for each item, in order. An error comes at its item's place, and ends the stream.
+
+        On a device with memory of its own, the next item is taken and uploaded while the last one is computed.
+        """
+        self._open_engine()
+        if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
+            raise InputError(f"stream takes an iterable of dicts of name to array, not {type(inputs).__name__}")
+        return self._stream(map(self._checked, inputs))
+
+    def _stream(self, items: Iterator[Values]) -> Generator[Values, None, None]:
+        if self._context is None or self._context.device.shares_host_memory:
+            yield from map(self._run, items)
+            return
+        self._open_engine()
+        with closing(Pipeline(self._context, self._run)) as pipeline:
+            self._pipelines.add(pipeline)
+            yield from pipeline.results(items)
 
     def profile(self, inputs: Mapping[str, Any]) -> Profile:
         """Times each launch of one run, after another to warm up."""
-        self._open_engine()
+        values = self._checked(inputs)
         with self._lock:
             for _ in range(2):
+                self._open_engine()
                 recorder = ProfileRecorder(self._context)
-                self._run(inputs, recorder, on_device=False)
+                try:
+                    self._run(dict(values), recorder=recorder)
+                except BaseException:
+                    if self._context:  # The next run is on another queue, and would race with what is left on this.
+                        recorder.queue(self._context).wait()
+                    raise
             return recorder.profile()
 
-    def _run(self, inputs: Mapping[str, Any], recorder: Recorder, on_device: bool) -> dict[str, Any]:
+    def _checked(self, inputs: Mapping[str, Any]) -> Values:
         self._open_engine()  # Before the lock, which a forked child may have inherited taken.
         values = checked_feeds(self._model, inputs)
-        context = self._context
-        if context is None:
-            wanted = on_device or any(isinstance(value, DeviceArray) for value in values.values())
-            _refuse(wanted, "device arrays need a back end that uses the device")
+        if self._context is None and any(isinstance(value, DeviceArray) for value in values.values()):
+            raise OptionError(_NO_DEVICE)
+        return values
+
+    def _run(self, values: Values, allocate: Allocate | None = None, recorder: Recorder = _UNWATCHED) -> Values:
+        """With `allocate`, the outputs that are on the device stay there."""
         with self._lock:
+            if self._engine is None:
+                raise ClosedError(_CLOSED)
             try:
-                fresh = self._open_engine().run(self._model.start, values, recorder, on_device)
+                fresh = self._engine.run(self._model.start, values, recorder, allocate)
             except ModelError as error:
-                raise blamed(error, self._model, inputs) from None
-            outputs = {info.name: values[info.name] for info in self._model.outputs}
-            for name, value in outputs.items():
-                if on_device and context and not isinstance(value, DeviceArray):
-                    outputs[name] = DeviceArray(context.upload(value), value.shape, value.dtype)
-                elif name not in fresh and context and isinstance(value, DeviceArray):
-                    outputs[name] = _copied(context, value, on_device)
-                elif name not in fresh:
-                    outputs[name] = copy.deepcopy(value)
-        return outputs
+                raise blamed(error, self._model, values) from None
+            outputs = {}
+            for info in self._model.outputs:
+                value = values[info.name]
+                outputs[info.name] = value if info.name in fresh else _copied(self._context, value, allocate)
+            return outputs
 
     def _open_engine(self) -> Engine:
-        if self._engine is None:
-            raise ClosedError("this Session is closed")
-        if self._context and os.getpid() != self._process:
+        engine = self._engine
+        if engine is None:
+            raise ClosedError(_CLOSED)
+        if os.getpid() != self._process:
             raise ClosedError("a Session cannot be used after fork: start worker processes with 'spawn'")
-        return self._engine
+        return engine
 
     def close(self) -> None:
         """Releases the device's memory now. A `Context` that was passed in stays open."""
@@ -165,6 +202,10 @@ class Session:
             return
         with self._lock:
             engine, self._engine = self._engine, None
+        # Outside the lock, which a stream's worker may be waiting for.
+        for pipeline in list(self._pipelines):
+            pipeline.close()
+        with self._lock:
             if engine:
                 engine.release()
             if self._context and self._owns_context:
@@ -182,15 +223,25 @@ def internals(session: Session) -> tuple[Model, Compiler | None]:
     return session._model, session._open_engine().compiler
 
 
-def _copied(context: Context, array: DeviceArray, on_device: bool) -> DeviceArray | Array:
-    """Of an input that is also an output."""
-    if not on_device:
-        result = np.empty(array.shape, array.dtype)
-        context.queue.read(array.buffer, result)
+def _copied(context: Context | None, value: Any, allocate: Allocate | None) -> Any:
+    """Of an output that the run did not make for the caller, such as an input that passes straight through."""
+    if context is None or not isinstance(value, DeviceArray):
+        return copy.deepcopy(value)
+    if allocate is None:
+        result = np.empty(value.shape, value.dtype)
+        context.queue.read(value.buffer, result)
         return result
-    buffer = context.buffer(array.nbytes)
-    context.queue.copy(array.buffer, buffer, array.nbytes).wait()
-    return DeviceArray(buffer, array.shape, array.dtype)
+    buffer = allocate(value.nbytes)
+    context.queue.copy(value.buffer, buffer, value.nbytes).wait()
+    return DeviceArray(buffer, value.shape, value.dtype)
+
+
+def _on_device(context: Context, name: str, value: Any) -> DeviceArray:
+    if isinstance(value, DeviceArray):
+        return value
+    numeric = isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
+    _refuse(not numeric, f"the output {name!r} is no array of numbers, so it cannot stay on the device")
+    return DeviceArray(context.upload(value), value.shape, value.dtype)
 
 
 def _refuse(condition: object, message: str) -> None:

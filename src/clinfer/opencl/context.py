@@ -156,8 +156,13 @@ class Context:
         self._queues.append(queue)
         return queue
 
+    def new_queue(self) -> Queue:
+        """A further in-order queue, whose commands may overlap the others'. It is the caller's to wait for."""
+        with calls:
+            return Queue(cl.CommandQueue(self.handle, self.device.handle), self._root)
+
     def wait(self) -> None:
-        """Drain both queues."""
+        """Drain `queue` and the profiling queue."""
         for queue in self._queues:
             if not queue.released:
                 queue.wait()

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from clinfer.errors import UnsupportedError
 from clinfer.formats.model import Model, Part, Stage, Values, unsupported_message
 from clinfer.graph import Layer
-from clinfer.opencl import DeviceArray
+from clinfer.opencl import Buffer, DeviceArray
 from clinfer.runtime.binding import GroupTooLarge
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.plan import DevicePlan, HostPlan
@@ -25,6 +25,8 @@ PARTS_KEPT = 512
 log = logging.getLogger("clinfer")
 
 Planned = tuple[Stage, DevicePlan | HostPlan]
+Allocate = Callable[[int], Buffer]
+"""Gives a buffer of at least so many bytes, for an output that stays on the device."""
 
 
 class _Plans:
@@ -35,9 +37,13 @@ class _Plans:
         self.kept: OrderedDict[object, Planned] = OrderedDict()
 
     def key(self, part: Part, values: Values) -> object:
-        given: list[Any] = [values.get(name) for name in part.needs]
-        shapes = [(each.shape, each.dtype) if hasattr(each, "dtype") else type(each) for each in given]
-        return (*shapes, *(np.asarray(values.get(name)).tobytes() for name in self.read))
+        key: list[object] = []
+        for name in part.needs:
+            given: Any = values.get(name)
+            key.append((given.shape, given.dtype) if hasattr(given, "dtype") else type(given))
+        for name in self.read:
+            key.append(np.asarray(values.get(name)).tobytes())
+        return tuple(key)
 
 
 class Engine:
@@ -49,13 +55,15 @@ class Engine:
         self._announced: set[str] = set()
         self._fall_back([(node.layer, node.reason) for node in model.host_nodes if not node.drives])
 
-    def run(self, part: Part | None, values: Values, recorder: Recorder, on_device: bool = False) -> Iterable[str]:
+    def run(
+        self, part: Part | None, values: Values, recorder: Recorder, allocate: Allocate | None = None
+    ) -> Container[str]:
         """Adds the results to `values`, and names those that the last stage made afresh."""
         fresh: Values = {}
         while part is not None:
             stage, plan = self.planned(part, values)
             last = stage.rest is None and stage.host_step is None
-            fresh = plan.run(values, recorder, on_device and last)
+            fresh = plan.run(values, recorder, allocate if last else None)
             values.update(fresh)
             if stage.host_step is not None:
                 self._download(values)
@@ -76,9 +84,9 @@ class Engine:
         if plans.read:
             self._download(values)
         key = plans.key(part, values)
-        if key in plans.kept:
+        if planned := plans.kept.get(key):
             plans.kept.move_to_end(key)
-            return plans.kept[key]
+            return planned
         self._download(values)
         stage = part.trace(values)
         planned = stage, self._plan(stage)

@@ -1,0 +1,174 @@
+"""`Session.stream`. A CPU device that claims memory of its own takes the path of a discrete GPU."""
+
+import dataclasses
+import gc
+import itertools
+import threading
+
+import numpy as np
+import pytest
+from core.harness import assert_close
+from core.onnx_sketch import OnnxSketch, oracle
+
+import clinfer
+from clinfer import Session
+from clinfer.opencl import Buffer, Context, DeviceArray, PinnedMemory, Queue, select_device
+
+WIDTH = 1024
+_m = OnnxSketch()
+_x, _ids = _m.feed(_m.normal(1, WIDTH), ("rows", WIDTH), "x"), _m.feed([0], name="ids")
+MODEL = _m.model(_m.node("Add", _x, _m.node("Gather", _m.normal(5, WIDTH), _ids), name="y"), _x)
+ROWS = [40, 40, 40, 2, 40, 2, 2, 600, 600, 40, 600, 600, 0, 0, 40]
+"""Arrays that travel with their run, that are moved beside it, and that are moved in pieces."""
+
+
+@pytest.fixture(scope="module")
+def discrete():
+    with Context(dataclasses.replace(select_device("cpu"), shares_host_memory=False), cache=None) as context:
+        yield context
+
+
+@pytest.fixture(params=["cpu", "discrete", pytest.param("gpu", marks=pytest.mark.gpu)])
+def context(request, context_on, discrete):
+    return discrete if request.param == "discrete" else context_on(request.param)
+
+
+def item(number, rows=40):
+    return {"x": np.random.default_rng(number).standard_normal((rows, WIDTH), "f4"), "ids": np.array([number % 5])}
+
+
+def assert_answers(outputs, feeds, expected=oracle(MODEL)):  # noqa: B008
+    assert list(outputs) == ["y", "x"]
+    for name, wanted in expected(feeds).items():
+        np.testing.assert_array_equal(outputs[name], wanted, strict=True)
+
+
+def held(context):
+    """Threads, and the context's memory and queues."""
+    alive = [each for each in context._root._dependents if not each.released]
+    return {*threading.enumerate(), *(each for each in alive if isinstance(each, Buffer | PinnedMemory | Queue))}
+
+
+def test_results_keep_their_order_while_shapes_change_and_the_producer_reuses_its_arrays(context):
+    def producer():
+        x, ids = np.empty((max(ROWS), WIDTH), "f4"), np.empty(1, "i8")
+        for number, rows in enumerate(ROWS):
+            x[:rows], ids[:] = item(number, rows).values()
+            yield {"x": x[:rows], "ids": ids}
+            x[:], ids[:] = np.nan, 99
+
+    with Session(MODEL, context) as session:
+        assert list(session.stream([])) == []
+        results = list(session.stream(producer()))
+    for (number, rows), outputs in zip(enumerate(ROWS), results, strict=True):
+        assert_answers(outputs, item(number, rows))
+
+
+def test_a_producer_may_reuse_a_device_array(context):
+    def producer():
+        x = DeviceArray(context.buffer(40 * WIDTH * 4), (40, WIDTH), "f4")
+        for number in range(5):
+            context.queue.write(x.buffer, item(number)["x"])
+            yield item(number) | {"x": x}
+
+    with Session(MODEL, context) as session:
+        for number, outputs in enumerate(session.stream(producer())):
+            assert_answers(outputs, item(number))
+
+
+def test_it_is_lazy_and_reads_at_most_one_item_ahead(context):
+    taken = []
+    with Session(MODEL, context) as session:
+        stream = session.stream(taken.append(number) or item(number) for number in itertools.count())
+        assert not taken
+        for number, outputs in zip(range(6), stream, strict=False):
+            assert len(taken) == number + (1 if context.device.shares_host_memory else 2)
+            assert_answers(outputs, item(number))
+            assert_answers(session.run(item(9)), item(9))
+
+
+def test_an_item_is_uploaded_while_another_is_computed(discrete, monkeypatch):
+    """The second item's kernels are held back until the third item is on its way."""
+    launch, write, uploads, third_upload = Queue.run, Queue.write, itertools.count(2), threading.Event()
+
+    def held_back(queue, *arguments):
+        assert threading.current_thread() is threading.main_thread() or third_upload.wait(60)
+        launch(queue, *arguments)
+
+    def counted(queue, *arguments, **options):
+        if queue is not discrete.queue and next(uploads) == 3:
+            third_upload.set()
+        return write(queue, *arguments, **options)
+
+    monkeypatch.setattr(Queue, "run", held_back)
+    monkeypatch.setattr(Queue, "write", counted)
+    with Session(MODEL, discrete) as session:
+        assert len(list(session.stream(map(item, range(3))))) == 3 and third_upload.is_set()
+
+
+@pytest.mark.parametrize("place", [0, 1, 4, 5])
+@pytest.mark.parametrize("fault", ["shape", "index", "producer"])
+def test_an_error_comes_at_its_place(context, place, fault):
+    def producer():
+        for number in range(6):
+            if number == place and fault == "producer":
+                raise OSError("unreadable")
+            wrong = {"x": np.zeros(3, "f4")} if fault == "shape" else {"ids": np.array([5])}
+            yield item(number) | (wrong if number == place else {})
+
+    with Session(MODEL, context) as session:
+        stream = session.stream(producer())
+        for number in range(place):
+            assert_answers(next(stream), item(number))
+        with pytest.raises(OSError if fault == "producer" else clinfer.InputError):
+            next(stream)
+        assert list(stream) == []
+        assert_answers(session.run(item(7)), item(7))
+
+
+@pytest.mark.parametrize("ending", ["dropped", "closed", "in a cycle", "session closed"])
+def test_nothing_is_left_behind(context, ending):
+    before = held(context)
+    with Session(MODEL, context) as session:
+        for _ in range(3):
+            session.run(item(0))
+        of_the_session = held(context)
+        stream = session.stream(item(number) for number in itertools.count())
+        for _ in range(4):
+            next(stream)
+        if ending == "session closed":
+            session.close()
+            assert held(context) <= before
+            with pytest.raises(clinfer.ClosedError):
+                next(stream)
+        elif ending == "closed":
+            stream.close()
+        elif ending == "dropped":
+            del stream
+        else:
+            cycle = [stream]
+            cycle.append(cycle)
+            del stream, cycle
+            gc.collect()
+        assert held(context) <= of_the_session
+
+
+def test_streams_can_feed_each_other_and_cross_host_layers(context):
+    m = OnnxSketch()
+    x = m.feed(m.normal(8192, 2, 2), name="x")
+    model = m.model(m.node("Add", m.node("Unsqueeze", m.node("Det", m.node("Neg", x)), [1, 2]), x, name="y"))
+    items, expected = [{"x": m.normal(8192, 2, 2)} for _ in range(5)], oracle(model)
+    with Session(model, context) as session:
+        twice = session.stream({"x": outputs["y"]} for outputs in session.stream(items))
+        for feeds, outputs in zip(items, twice, strict=True):
+            assert_close(outputs["y"], expected({"x": expected(feeds)["y"]})["y"], 1e-4)
+
+
+def test_on_the_host_and_with_wrong_arguments():
+    with Session(MODEL, backends=["reference"]) as session:
+        assert_answers(*session.stream([item(1)]), item(1))
+        for wrong in (item(1), 5):
+            with pytest.raises(clinfer.InputError, match="iterable of dicts"):
+                session.stream(wrong)
+    with pytest.raises(clinfer.ClosedError):
+        session.stream([])
