@@ -28,7 +28,7 @@ def network(b, ids=None):
 @pytest.fixture
 def rig(context):
     rig = Rig(context, Way("nvidia" if context.device.compute_capability else None))
-    if rig.compiler.chain is None:
+    if rig.compiler.chain is None and rig.compiler.crew is None:
         pytest.skip("this GPU has no chains")
     return rig
 
@@ -45,11 +45,11 @@ def launched(monkeypatch):
     return names
 
 
-def test_a_chain_is_one_launch_and_repeats_exactly(rig, launched):
+def test_a_chain_is_one_launch_and_repeats_exactly(rig):
     sketch = Sketch()
     graph = sketch.graph(network(sketch))
     first, plan = rig.run(graph, sketch.feeds)
-    assert launched == ["run_chain"]
+    assert plan.launch_count == 1
     assert len(plan.scheduled) > 8
     assert_close(first["y0"], evaluate(graph, sketch.feeds)["y0"], 1e-4)
     for _ in range(200):

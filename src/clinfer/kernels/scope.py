@@ -90,7 +90,8 @@ class Scope:
         if start is None:
             return self.by_lane(lambda scope, lane: scope.load(memory, offset.with_lane(lane).rejoined()))
         lanes = self.lanes if offset.has_lane else 1
-        return self.named(memory.load(str(start), lanes, start.multiple_of(lanes)))
+        # A CPU reads the caller's arrays where they lie, and loses nothing by not assuming alignment.
+        return self.named(memory.load(str(start), lanes, start.multiple_of(lanes) and not self.writer.target.cpu))
 
     def store(self, memory: Memory, offset: Index, value: Value) -> None:
         start = offset.first_lane() if offset.has_lane else offset

@@ -7,11 +7,12 @@ import numpy as np
 from clinfer.errors import DeviceError
 from clinfer.graph import Graph
 from clinfer.kernels import Target
-from clinfer.kernels.chains import Chain
+from clinfer.kernels.chains import Resident, Stealing
 from clinfer.opencl import Buffer, Context, Program
 from clinfer.progress import Progress
 from clinfer.runtime.binding import build_options
 from clinfer.runtime.blueprint import Blueprint, draw_up
+from clinfer.runtime.crew import Crew
 from clinfer.runtime.options import Options, chain_for
 from clinfer.runtime.scheduling import Scheduled, Scheduler
 from clinfer.runtime.tasks import tasks_for
@@ -26,9 +27,11 @@ class Compiler:
         self.weights = Weights(context)
         self.transfers = Transfers(context)
         self.fault = context.upload(np.zeros(1, np.int32))
-        self.counters = context.upload(np.zeros(Chain.COUNTER_BYTES, np.uint8))
+        self.counter = context.upload(np.zeros(1, np.uint32))
         wanted = options.chain_kernels and options.backends.device == "fused"
-        self.chain = chain_for(context.device, target) if wanted else None
+        chain = chain_for(context.device, target) if wanted else None
+        self.chain = chain if isinstance(chain, Resident) else None
+        self.crew = Crew(context, chain) if isinstance(chain, Stealing) else None
         self.tuning_results: list[TuningResult] = []
         self._progress = progress
         self._scheduler = Scheduler(target, self._stored_schedule)
@@ -45,7 +48,7 @@ class Compiler:
     def schedule(self, blueprint: Blueprint) -> list[Scheduled]:
         work = list(blueprint.work.values())
         if self.tuner.mode == "update":
-            self.tuning_results += self.tuner.tune(tasks_for(work, self.context, self.target, self.chain))
+            self.tuning_results += self.tuner.tune(tasks_for(work, self.context, self.target, self.chain, self.crew))
         return self._scheduler.schedule(work)
 
     def build(self, sources: list[str]) -> list[Program]:
@@ -74,8 +77,10 @@ class Compiler:
         return self._scratch
 
     def release(self) -> None:
+        if self.crew:
+            self.crew.release()
         self.weights.release()
         self.transfers.release()
-        for buffer in (self.fault, self.counters, self._scratch):
+        for buffer in (self.fault, self.counter, self._scratch):
             if buffer is not None:
                 buffer.release()

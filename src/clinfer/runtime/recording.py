@@ -1,8 +1,10 @@
 """Watches a run, to make a profile of it. The plain recorder watches nothing and costs nothing."""
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Literal
 
 from clinfer.backends.fusion import Group
 from clinfer.graph import Layer
@@ -21,6 +23,14 @@ class Recorder:
     def launched(self, blueprint: Blueprint, scheduled: Mapping[Group, Scheduled], groups: Sequence[Group]) -> None:
         pass
 
+    def timed(
+        self, blueprint: Blueprint, scheduled: Mapping[Group, Scheduled], groups: Sequence[Group], times: Sequence[int]
+    ) -> None:
+        """Of kernels that went through no queue: the host's clock before each and after the last."""
+
+    def mark(self, kind: Literal["upload", "download"] | None = None) -> None:
+        """The time since the last mark went on that, outside any queue."""
+
     def on_host(self, layers: Iterable[Layer]) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -32,11 +42,13 @@ class ProfileRecorder(Recorder):
         # A profiling queue of its own, as other sessions or the application may be using the context's.
         self._context = context and Context.borrow(queue=context.queue.handle, cache=None)
         self._launched: list[tuple[Blueprint, Group, Scheduled]] = []
-        self._on_host: list[tuple[int, tuple[str, ...], float]] = []
+        self._on_host: list[tuple[int, Span]] = []
+        self._kernels: list[KernelTime] = []
+        self._spans: list[Span] = []
         if self._context:
             self._context.wait()
             self._context.profiling_queue()
-        self._start = time.perf_counter()
+        self._start, self._mark_ms = time.perf_counter_ns(), 0.0
 
     def queue(self, context: Context) -> Queue:
         return (self._context or context).profiling_queue()
@@ -44,23 +56,42 @@ class ProfileRecorder(Recorder):
     def launched(self, blueprint: Blueprint, scheduled: Mapping[Group, Scheduled], groups: Sequence[Group]) -> None:
         self._launched += [(blueprint, group, scheduled[group]) for group in groups]
 
+    def timed(
+        self, blueprint: Blueprint, scheduled: Mapping[Group, Scheduled], groups: Sequence[Group], times: Sequence[int]
+    ) -> None:
+        self._kernels += [
+            _kernel_time(blueprint, group, scheduled[group], (start - self._start) / 1e6, (end - start) / 1e6)
+            for group, (start, end) in zip(groups, itertools.pairwise(times), strict=True)
+        ]
+
+    def mark(self, kind: Literal["upload", "download"] | None = None) -> None:
+        before, self._mark_ms = self._mark_ms, self._now_ms()
+        if kind:
+            self._spans.append(Span(kind, (), before, self._mark_ms - before))
+
+    def _now_ms(self) -> float:
+        return (time.perf_counter_ns() - self._start) / 1e6
+
+    def _counted_ms(self) -> float:
+        clocked = (*self._kernels, *self._spans, *(span for _, span in self._on_host))
+        return sum(record.duration_ns for record in self._records()) / 1e6 + sum(each.ms for each in clocked)
+
     def _records(self) -> list[Record]:
         return self._context.profiling_queue().records if self._context else []
 
     @contextmanager
     def on_host(self, layers: Iterable[Layer]) -> Iterator[None]:
-        before, start, inner = len(self._records()), time.perf_counter(), len(self._on_host)
+        before, counted, start_ms = len(self._records()), self._counted_ms(), self._now_ms()
         yield
         # A loop's body may have run on the device, or as host layers of its own, and is counted there.
-        counted = sum(record.duration_ns for record in self._records()[before:]) / 1e6
-        counted += sum(ms for _, _, ms in self._on_host[inner:])
+        ms = self._now_ms() - start_ms - (self._counted_ms() - counted)
         names = tuple(dict.fromkeys(layer.name for layer in layers))
-        self._on_host.append((before, names, max((time.perf_counter() - start) * 1e3 - counted, 0.0)))
+        self._on_host.append((before, Span("host", names, start_ms, max(ms, 0.0))))
 
     def profile(self) -> Profile:
-        total_ms, records = (time.perf_counter() - self._start) * 1e3, self._records()
+        total_ms, records = self._now_ms(), self._records()
         origin = records[0].start_ns if records else 0
-        launched, kernels, spans = iter(self._launched), [], []
+        launched, kernels, spans = iter(self._launched), [*self._kernels], [*self._spans]
         for record in records:
             start_ms, ms = (record.start_ns - origin) / 1e6, record.duration_ns / 1e6
             if record.kind == "kernel":
@@ -69,10 +100,10 @@ class ProfileRecorder(Recorder):
                 spans.append(Span("download" if record.kind == "read" else "upload", (), start_ms, ms))
         # The host's clock is not the device's, so host work is placed after the command that it waited for.
         cursor = 0.0
-        for before, names, ms in self._on_host:
+        for before, span in self._on_host:
             cursor = max(cursor, (records[before - 1].end_ns - origin) / 1e6 if before else 0.0)
-            spans.append(Span("host", names, cursor, ms))
-            cursor += ms
+            spans.append(Span("host", span.layers, cursor if records else span.start_ms, span.ms))
+            cursor += span.ms
         if self._context:
             self._context.close()
         device = self._context.device.name if self._context else "host"

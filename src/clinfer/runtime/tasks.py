@@ -11,9 +11,10 @@ import numpy as np
 from clinfer.errors import DeviceError
 from clinfer.graph import Array
 from clinfer.kernels import Schedule, Target, generate, template_for
-from clinfer.kernels.chains import Chain
+from clinfer.kernels.chains import Resident, Step
 from clinfer.opencl import Buffer, Context, Launch
 from clinfer.runtime.binding import Place, bind, build_options
+from clinfer.runtime.crew import Crew, Job
 from clinfer.runtime.describe import Work
 from clinfer.runtime.scheduling import tuning_key
 from clinfer.runtime.weights import Weights
@@ -41,11 +42,26 @@ class _Trial:
         return arrays
 
 
+@dataclass
+class _CrewTrial(_Trial):
+    """Timed as it would run in a model, by threads that are already awake."""
+
+    job: Job
+
+    def time_ns(self) -> int:
+        self.job.run()
+        start, end = self.job.timed()[1]
+        return end - start
+
+
 class WorkTask:
     """Runs one kernel on its real weights and seeded random activations."""
 
-    def __init__(self, work: Work, uses: int, context: Context, target: Target, chain: Chain | None) -> None:
+    def __init__(
+        self, work: Work, uses: int, context: Context, target: Target, chain: Resident | None, crew: Crew | None
+    ) -> None:
         self._work, self._context, self._target, self._chain = work, context, target, chain
+        self._crew = crew
         self._template = template_for(work.computation, target)
         self._weights = Weights(context)
         self._data: dict[object, Buffer] = {}
@@ -77,25 +93,18 @@ class WorkTask:
         return [self._choice(each) for each in itertools.islice(fitting, CANDIDATES_OFFERED)]
 
     def _suits_chain(self, schedule: Schedule) -> bool:
-        """What is a little faster alone can lose in a chain: by breaking it, or by leaving waiting threads idle."""
-        if self._chain is None or not self._chained_groups:
-            return True
-        if not self._target.cpu:
-            return schedule.is_light
-        groups = generate(self._work.computation, schedule, self._target).groups[0]
-        return groups >= min(self._chained_groups, self._chain.groups)
+        """What is a little faster alone can lose by breaking a chain."""
+        return schedule.is_light or not self._chained
 
     @functools.cached_property
-    def _chained_groups(self) -> int:
-        """The default's work-groups, or 0 if it would not be in a chain."""
+    def _chained(self) -> bool:
         default = self._schedule(self.default)
         code = generate(self._work.computation, default, self._target)
-        return code.groups[0] if self._chain and self._chain.takes(default, code, self._work.flops, 0) else 0
+        return self._chain is not None and self._chain.takes(default, code, self._work.flops, 0)
 
     def prepare(self, choice: Choice) -> _Trial:
         computation, context = self._work.computation, self._context
         code = generate(computation, self._schedule(choice), self._target)
-        program = context.program(code.source, build_options(context.device))
         weights = self._weights.of(self._work, code)
         inputs = [
             Place(buffer)
@@ -107,6 +116,12 @@ class WorkTask:
             (self._activations(number, stored, tensor.size), stored)
             for (number, stored), tensor in zip(computation.outputs, self._work.group.outputs, strict=True)
         ]
+        if self._crew and self._crew.chain.takes(code):
+            memory = [*(each.memory for each in inputs), *(buffer for buffer, _ in outputs)]
+            step = Step(code, 1, [self._crew.address(each) for each in memory])
+            job = Job(self._crew, context.program(self._crew.source([code])), [step])
+            return _CrewTrial(context, [], outputs, memory, job)
+        program = context.program(code.source, build_options(context.device))
         fault = self._activations(-1, "int32", 1)
         launch = bind(context.device, program, code, inputs + [Place(buffer, 0) for buffer, _ in outputs], fault, 1)
         return _Trial(context, [launch], outputs, weights)
@@ -125,7 +140,9 @@ class WorkTask:
         self._weights, self._data = Weights(self._context), {}
 
 
-def tasks_for(work: Sequence[Work], context: Context, target: Target, chain: Chain | None) -> list[WorkTask]:
+def tasks_for(
+    work: Sequence[Work], context: Context, target: Target, chain: Resident | None, crew: Crew | None
+) -> list[WorkTask]:
     keys = [tuning_key(each.computation, target) for each in work]
     examples = dict(zip(keys, work, strict=True))
-    return [WorkTask(examples[key], uses, context, target, chain) for key, uses in Counter(keys).items()]
+    return [WorkTask(examples[key], uses, context, target, chain, crew) for key, uses in Counter(keys).items()]

@@ -33,6 +33,8 @@ class Bench:
 
     def sample(self, trial: Trial) -> Sample:
         self._context.wait()  # The trial's own transfers are on the other queue.
+        if own_clock := getattr(trial, "time_ns", None):
+            return (own_clock(),) * 2
         queue, launches = self._context.profiling_queue(), trial.launches
         start = time.perf_counter_ns()
         device_ns = queue.time_ns(launches)

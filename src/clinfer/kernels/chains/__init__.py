@@ -1,7 +1,8 @@
-"""Several short kernels as one, since a launch costs the host more than a small layer costs the device."""
+"""Several kernels as one, since a launch costs more than a small layer does."""
 
-from clinfer.kernels.chains.base import Chain, Link
-from clinfer.kernels.chains.resident import STALLED, Resident
-from clinfer.kernels.chains.stealing import Stealing
+from clinfer.kernels.chains.resident import STALLED, Link, Resident
+from clinfer.kernels.chains.stealing import Stealing, Step
 
-__all__ = ["STALLED", "Chain", "Link", "Resident", "Stealing"]
+__all__ = ["STALLED", "Chain", "Link", "Resident", "Stealing", "Step"]
+
+Chain = Resident | Stealing

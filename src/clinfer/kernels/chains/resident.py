@@ -4,10 +4,13 @@ It has one work-group for each compute unit, so all are resident at once. A kern
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from clinfer.kernels.chains.base import Chain, Link, arrays_in_pool, local_words, parameters_of
+from clinfer.kernels.chains.functions import arrays_in_pool, local_words, parameters_of
 from clinfer.kernels.schedule import Schedule
-from clinfer.kernels.writer import KernelCode
+from clinfer.kernels.target import Target
+from clinfer.kernels.writer import KernelCode, program_text
 
 # Beyond these, for each compute unit, a kernel outlasts its launch and is better off with the GPU's full occupancy.
 MOST_FLOPS = 2_000_000
@@ -51,18 +54,52 @@ _MEET = f"""
     }}"""
 
 
-class Resident(Chain):
+class Link(NamedTuple):
+    """A kernel in a chain. It reports an index out of range as `number`; `starts` place its operands in the arena."""
+
+    code: KernelCode
+    number: int
+    starts: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Resident:
+    """Its arguments are the arena, a counter that starts at zero, `fault`, and the weights of each link in turn."""
+
+    NAME = "run_chain"
     MOST_WEIGHTS = 480
     ITEMS = 512
+    target: Target
 
     @property
     def groups(self) -> int:
         return self.target.compute_units
 
     def takes(self, schedule: Schedule, code: KernelCode, flops: int, activation_bytes: int) -> bool:
+        """Whether the kernel can be a link, and is short enough to gain by it."""
         most = MOST_TENSOR_FLOPS if schedule.name.startswith("tensor") else MOST_FLOPS
         short = flops <= most * self.groups and activation_bytes <= MOST_BYTES * self.groups
         return short and schedule.is_light and code.group_size[0] % 32 == 0 and self._teams(code) > 0
+
+    def source(self, links: Sequence[Link]) -> str:
+        names = {link.code.source: f"{link.code.name}{link.number}" for link in reversed(links)}
+        parameters = ["__global uchar* arena", "__global uint* counter", "__global int* fault"]
+        calls = []
+        for code, number, starts in links:
+            arguments, remaining = [], iter(starts)
+            for each in code.operands:
+                if each.in_arena:
+                    arguments.append(f"(__global {each.stored}*)arena + {next(remaining)}")
+                else:
+                    arguments.append(f"link{number}_{each.name}")
+                    parameters.append(f"__global const {each.stored}* {arguments[-1]}")
+            calls.append(f"{names[code.source]}({', '.join(arguments)}, fault, {number}, pool, ")
+        head = f"__kernel __attribute__((reqd_work_group_size({self.ITEMS}, 1, 1)))\nvoid {self.NAME}("
+        kernel = "\n".join([head, ",\n".join(parameters), ") {", self._body(links, calls), "}"])
+        called = dict.fromkeys(function for link in links for function in link.code.functions)
+        return program_text(
+            [*called, *self._functions({names[link.code.source]: link.code for link in links}), kernel], self.target
+        )
 
     def _teams(self, code: KernelCode) -> int:
         room = (self.target.local_memory - 256) // 16 // (local_words(code) or 1)
@@ -96,6 +133,7 @@ class Resident(Chain):
             }}"""
 
     def _body(self, links: Sequence[Link], calls: Sequence[str]) -> str:
+        """Each call lacks only its last argument and bracket."""
         words = max(self._teams(link.code) * local_words(link.code) for link in links)
         steps = (f"{call}{link.code.groups[0]});" for link, call in zip(links, calls, strict=True))
         opening = f"__local uint4 pool[{words or 1}] __attribute__((aligned(128)));\n__local int met;\n"

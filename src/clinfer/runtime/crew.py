@@ -1,0 +1,122 @@
+"""Runs a CPU's chains on the calling thread, with the driver's threads as helpers.
+
+Handing work to a sleeping thread and being woken by it costs about 0.1 ms, which is more than a small model takes. So
+the caller starts at once, the helpers join in when they can, and they linger a moment in case another run follows.
+"""
+
+import itertools
+import time
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from clinfer.graph import Array
+from clinfer.kernels import KernelCode
+from clinfer.kernels.chains import Stealing, Step
+from clinfer.kernels.chains.stealing import ENTRY, FAULT
+from clinfer.opencl import Buffer, Context, Image, Launch, Program
+from clinfer.opencl.in_process import address_of, bytes_of, function_at
+
+_NOBODY = 2**64 - 1
+_MOST_CALLS_QUEUED = 64
+_SOURCES_KEPT = 16
+
+
+class Crew:
+    """The threads of one session. Its jobs take turns."""
+
+    def __init__(self, context: Context, chain: Stealing) -> None:
+        self.context, self.chain = context, chain
+        self.wanted = context.upload(np.zeros(1, np.uint64))
+        self._wanted = bytes_of(context.queue, self.wanted).data.cast("Q")
+        self._queue = context.new_queue()
+        self._pool = np.empty(chain.target.local_memory + 4096, np.uint8)
+        self.pool = address_of(self._pool) + -address_of(self._pool) % 128
+        """The caller's local memory."""
+        self._numbers, self._queued = itertools.count(1), 0
+        self._sources: dict[tuple[str, ...], str] = {}
+        self._held: WeakKeyDictionary[Buffer, Array] = WeakKeyDictionary()
+
+    def source(self, codes: Sequence[KernelCode]) -> str:
+        """Remembered, since a new shape mostly has the kernels of the last."""
+        key = tuple(dict.fromkeys(code.source for code in codes))
+        if key not in self._sources:
+            if len(self._sources) >= _SOURCES_KEPT:
+                del self._sources[next(iter(self._sources))]
+            self._sources[key] = self.chain.source(codes)
+        return self._sources[key]
+
+    def address(self, weights: Buffer | Image) -> int:
+        assert isinstance(weights, Buffer)
+        if weights not in self._held:
+            self._held[weights] = bytes_of(self.context.queue, weights)
+        return address_of(self._held[weights])
+
+    def new_call(self) -> int:
+        return next(self._numbers)
+
+    def summon(self, call: int, helpers: Launch) -> None:
+        """Those of another job leave."""
+        if self._wanted[0] != call:
+            self._queued += 1
+            if self._queued > _MOST_CALLS_QUEUED:
+                self.dismiss()
+            self._wanted[0] = call
+            try:
+                self._queue.run([helpers])
+                self._queue.flush()
+            except BaseException:
+                self._wanted[0] = _NOBODY
+                raise
+
+    def dismiss(self) -> None:
+        """Frees the driver's threads for ordinary launches."""
+        self._wanted[0], self._queued = _NOBODY, 0
+        if not self._queue.released:
+            self._queue.wait()
+
+    def release(self) -> None:
+        self.dismiss()
+        self._queue.release()
+        self.wanted.release()
+        self._held.clear()
+
+
+class Job:
+    """A chain with its operands. Their memory is the caller's to keep alive."""
+
+    def __init__(self, crew: Crew, program: Program, steps: Sequence[Step]) -> None:
+        self._crew, self._call, self._links = crew, crew.new_call(), len(steps)
+        context, threads = crew.context, crew.chain.threads
+        self._buffer = context.upload(crew.chain.table(steps))
+        cells = bytes_of(context.queue, self._buffer)
+        self.table, self._address = cells.data.cast("Q"), address_of(cells)
+        kernel = program.kernel(Stealing.NAME)
+        context.queue.dispatch(kernel.bind(self._buffer, crew.wanted, np.uint64(0)), (1,), (1,))
+        context.queue.wait()
+        self._lead = function_at(self.table[ENTRY], 3)
+        kernel.bind(self._buffer, crew.wanted, np.uint64(self._call))
+        shared = threads > 1 and any(step.code.groups[0] > 1 for step in steps)
+        self._helpers = Launch(kernel, (threads - 1,), (1,)) if shared else None
+
+    def run(self) -> int:
+        """The number of a kernel that met an index out of range, or 0."""
+        self._begin()
+        self._lead(self._address, self._crew.pool, self._links)
+        return self.table[FAULT]
+
+    def timed(self) -> tuple[int, list[int]]:
+        """As `run`, with the host's clock before each link and after the last, in nanoseconds."""
+        self._begin()
+        lead, address, pool, clock = self._lead, self._address, self._crew.pool, time.perf_counter_ns
+        times = [clock()]
+        for _ in range(self._links):
+            lead(address, pool, 1)
+            times.append(clock())
+        return self.table[FAULT], times
+
+    def _begin(self) -> None:
+        self.table[FAULT] = 0
+        if self._helpers:
+            self._crew.summon(self._call, self._helpers)

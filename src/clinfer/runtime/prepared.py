@@ -1,0 +1,48 @@
+"""A blueprint with its kernels written and its weights on the device: what either way of running it starts from."""
+
+import itertools
+from collections.abc import Callable
+
+from clinfer.backends.fusion import Group, stored
+from clinfer.errors import InputError
+from clinfer.opencl import Buffer
+from clinfer.runtime.blueprint import Blueprint
+from clinfer.runtime.compiler import Compiler
+
+Allocate = Callable[[int], Buffer]
+"""Gives a buffer of at least so many bytes, for an output that stays on the device."""
+
+
+class Prepared:
+    def __init__(self, blueprint: Blueprint, compiler: Compiler) -> None:
+        self.blueprint = blueprint
+        self.scheduled = dict(zip(blueprint.work, compiler.schedule(blueprint), strict=True))
+        self.numbers = {group: number for number, group in enumerate(self.scheduled, 1)}
+        """By which a kernel reports a fault."""
+        self.weights = {
+            group: compiler.weights.of(blueprint.work[group], each.code) for group, each in self.scheduled.items()
+        }
+        computed = {tensor for group in blueprint.work for tensor in group.outputs}
+        self.outputs = [
+            (name, each, blueprint.memory.offsets[stored(each)] if stored(each) in computed else None)
+            for name, each in blueprint.graph.outputs.items()
+        ]
+        """Each with its place in the arena, if a kernel computes it."""
+
+    def stretches(self) -> list[tuple[list[Group], list[Group]]]:
+        """Kernels, then the groups that the host computes before the next kernel."""
+        stretches: list[tuple[list[Group], list[Group]]] = []
+        for on_device, groups in itertools.groupby(self.blueprint.groups, self.scheduled.__contains__):
+            if on_device or not stretches:
+                stretches.append(([], []))
+            stretches[-1][not on_device].extend(groups)
+        return stretches
+
+    def out_of_range(self, number: int) -> InputError:
+        group = list(self.scheduled)[number - 1]
+        suspects = [
+            f"{', '.join(map(str, node.layers))} (an axis of {node.inputs[0].shape[node.attrs['axis']]})"
+            for node in (*group.members, *group.loose)
+            if node.op in ("gather", "gather_elements", "scatter") and node.inputs[1].constant is None
+        ]
+        return InputError(f"an index is out of range in {' or '.join(dict.fromkeys(suspects))}")

@@ -1,0 +1,66 @@
+"""A CPU's chain, which the calling thread runs with the driver's threads as helpers."""
+
+import time
+
+import numpy as np
+import pytest
+from core.harness import Rig, Sketch, Way, assert_close
+from core.test_chains import network
+
+from clinfer.graph import evaluate
+from clinfer.opencl import in_process
+from clinfer.runtime import crew
+from clinfer.runtime.recording import ProfileRecorder, Recorder
+
+
+@pytest.fixture
+def planned(context_on):
+    rig, sketch = Rig(context_on("cpu"), Way("cpu")), Sketch()
+    graph = sketch.graph(network(sketch))
+    first, plan = rig.run(graph, sketch.feeds)
+    assert_close(first["y0"], evaluate(graph, sketch.feeds)["y0"], 1e-4)
+    return rig, plan, sketch.feeds, first["y0"]
+
+
+def test_helpers_may_come_late_leave_or_never_come(planned, monkeypatch):
+    _, plan, feeds, wanted = planned
+    for pause in np.random.default_rng(0).uniform(0, 0.004, 100):
+        time.sleep(pause)
+        np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
+    monkeypatch.setattr(crew.Crew, "summon", lambda *arguments: None)
+    time.sleep(0.05)
+    np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
+
+
+def test_plans_take_turns_with_one_crew(planned):
+    rig, plan, feeds, wanted = planned
+    sketch = Sketch()
+    other_wanted, other = rig.run(sketch.graph(sketch.apply("tanh", sketch.floats(300, 500))), sketch.feeds)
+    for _ in range(200):
+        np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
+        np.testing.assert_array_equal(other.run(sketch.feeds, Recorder())["y0"], other_wanted["y0"])
+
+
+def test_inputs_are_read_where_they_lie_at_any_alignment(context_on):
+    rig, sketch = Rig(context_on("cpu"), Way("cpu")), Sketch()
+    graph = sketch.graph(sketch.matmul(sketch.floats(40, 64), sketch.weights(64, 32)))
+    wanted, plan = rig.run(graph, sketch.feeds)
+    for shift in (1, 4, 8, 36):
+        moved = np.ndarray((40, 64), np.float32, np.empty(40 * 64 * 4 + 64, np.uint8), shift)
+        moved[...] = sketch.feeds["x0"]
+        np.testing.assert_array_equal(plan.run({"x0": moved}, Recorder())["y0"], wanted["y0"])
+
+
+def test_an_interrupted_profile_leaves_the_plan_usable(planned, monkeypatch):
+    rig, plan, feeds, wanted = planned
+    recorder, readings = ProfileRecorder(rig.context), iter(range(6))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(time, "perf_counter_ns", lambda: next(readings))
+        plan.run(feeds, recorder)
+    np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
+
+
+def test_kernels_are_launched_singly_where_the_host_cannot_call_them(context_on, monkeypatch):
+    monkeypatch.setattr(crew, "function_at", lambda address, arguments: in_process.function_at(8, arguments))
+    plan = Rig(context_on("cpu"), Way("cpu")).check(lambda b: b.softmax(b.matmul(b.floats(5, 9), b.weights(9, 7)), -1))
+    assert plan.launch_count == len(plan.scheduled) == 2
