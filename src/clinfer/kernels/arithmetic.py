@@ -80,10 +80,10 @@ def apply(op: str, operands: Sequence[Value], cpu: bool = False, second_is_numbe
 
 
 def calls_library(op: str, scalar: str) -> bool:
-    """Whether a CPU computes it by a built-in function that is more than an instruction or two."""
+    """Whether a CPU computes it by a built-in function."""
     if not is_float(scalar) or op not in _FLOAT:
         return False
-    return scalar == "double" or op not in (*_FLOAT_ON_CPU, "div", "sqrt", "rsqrt", "floor", "ceil", "round")
+    return scalar == "double" or op not in (*_FLOAT_ON_CPU, "div")
 
 
 def _truth(comparison: str, operand: Value) -> Value:

@@ -3,6 +3,7 @@
 import re
 
 from clinfer.kernels.ptx import PTX_FUNCTIONS
+from clinfer.kernels.target import Target
 
 # $T is the type that the name ends with, $S its scalar, $N its lanes, and $I and $L the int and long types with them.
 _DEFINITIONS = {
@@ -83,10 +84,20 @@ _DEFINITIONS = {
             return (x >> count) + ((x & mask) > (mask >> 1) - (x >> 31) ? ($T)(1) : ($T)(0));
         }""",
 }
+_IN_HALVES = {
+    "widened": """
+        static inline $T widened_$T(ushort16 bits) {
+            return ($T)(widened_float8(bits.lo), widened_float8(bits.hi));
+        }""",
+    "halved": """
+        static inline ushort16 halved_$T($T x) {
+            return (ushort16)(halved_float8(x.lo), halved_float8(x.hi));
+        }""",
+}
 _NAME = re.compile(rf"\b({'|'.join(_DEFINITIONS)})_(float|double|u?(?:char|short|int|long))(\d*)\b")
 
 
-def definitions(code: str) -> list[str]:
+def definitions(code: str, target: Target) -> list[str]:
     """What the code needs, each after what it needs itself."""
     found: dict[tuple[str, ...], str] = {}
 
@@ -94,7 +105,13 @@ def definitions(code: str) -> list[str]:
         for use in _NAME.findall(text):
             if use != itself and use not in found:
                 name, scalar, lanes = use
-                definition = _DEFINITIONS[name].replace("$T", scalar + lanes).replace("$S", scalar).replace("$N", lanes)
+                in_halves = target.narrow_library and lanes == "16" and name in _IN_HALVES
+                definition = (_IN_HALVES if in_halves else _DEFINITIONS)[name]
+                if target.asks_for_avx512:
+                    definition = definition.replace(
+                        "inline", f"inline __attribute__((always_inline)) {target.attributes}"
+                    )
+                definition = definition.replace("$T", scalar + lanes).replace("$S", scalar).replace("$N", lanes)
                 definition = definition.replace("$I", "int" + lanes).replace("$L", "long" + lanes)
                 visit(definition, use)
                 found[use] = definition

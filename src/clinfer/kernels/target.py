@@ -18,6 +18,10 @@ class Target:
     """Whether Clang's attributes and built-in functions for CPUs may be used."""
     narrow_library: bool = False
     """Whether the built-in functions were compiled for wider registers than kernels are, and garble wide values."""
+    asks_for_avx512: bool = False
+    """Whether the CPU has AVX-512 and the compiler uses it only for functions that ask."""
+    pair_product: str = ""
+    """The CPU's instruction, if any, that multiplies 16-bit numbers and adds them in pairs."""
     half_arithmetic: bool = False
     image_types: frozenset[str] = frozenset()
     """The types that 2D images of four channels can hold."""
@@ -26,7 +30,10 @@ class Target:
     @property
     def attributes(self) -> str:
         """For every function. Without this, LLVM splits AVX-512 vectors in two, and tiles overflow the registers."""
-        return "__attribute__((min_vector_width(512))) " if self.clang and self.lanes == 16 else ""
+        if not self.clang or self.lanes != 16:
+            return ""
+        asked = ', target("avx512f,avx512vl,avx512bw,avx512dq")' * self.asks_for_avx512
+        return f"__attribute__((min_vector_width(512){asked})) "
 
     @property
     def cpu(self) -> bool:

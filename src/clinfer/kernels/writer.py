@@ -164,7 +164,7 @@ def program_text(parts: Sequence[str], target: Target) -> str:
     code = "\n".join(parts)
     pragmas = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * ("double" in code)
     pragmas += ["#pragma OPENCL EXTENSION cl_khr_fp16 : enable"] * ("convert_half" in code or "(half)" in code)
-    parts = [*library.definitions(code), *parts]
+    parts = [*library.definitions(code, target), *parts]
     if target.narrow_library:
         pragmas += library.own_conversions("\n".join(parts))
     return "\n\n".join(map(_indented, [*pragmas, *parts])) + "\n"
