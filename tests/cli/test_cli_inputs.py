@@ -1,12 +1,20 @@
+import os
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 from onnx import helper
 from PIL import Image
+from tflite_format.writer import ModelWriter, Type
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 IMAGENET = (PIXELS / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+
+
+class Tripwire:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
 
 
 @pytest.fixture
@@ -36,6 +44,9 @@ def difference(write_model):
         (["n", "c", "h", "w"], np.float32, ["--pixels", "signed"], PIXELS.transpose(2, 0, 1)[None] / 127.5 - 1),
         (["n", "h", "w", 3], np.float32, ["--dim", "n=2"], np.stack([PIXELS, PIXELS]) / 255),
         ([1, 6, 8, 3], np.float32, ["--mean", "1,2,3", "--scale", "1/4"], (PIXELS[None] - (1.0, 2, 3)) / 4),
+        ([1, 6, 8, 3], np.float32, ["--bgr", "--pixels", "imagenet"], IMAGENET[None, ..., ::-1]),
+        ([6, 8, 3], np.float32, ["--bgr", "--mean", "1,2,3", "--scale", "1"], PIXELS[..., ::-1] - (1.0, 2, 3)),
+        ([3, "h", "w"], np.uint8, ["--size", "6", "--crop"], PIXELS[:, 1:7].transpose(2, 0, 1)),
         ([1, 6, 8, 3], np.uint8, [], PIXELS[None]),
         ([1, 6, 8, 3], np.int8, [], PIXELS[None] - 128.0),
     ],
@@ -53,18 +64,83 @@ def test_colour_becomes_grey(fed, identity, shape):
 
 
 def test_a_picture_is_resized(fed, identity):
-    Image.new("RGBA", (30, 20), (10, 20, 30, 40)).save("flat.png")
+    Image.new("RGB", (30, 20), (10, 20, 30)).save("flat.png")
     given = fed(identity([1, 3, 5, 7]), "flat.png", "--pixels", "raw")
     np.testing.assert_array_equal(given, np.broadcast_to(np.reshape([10, 20, 30], (3, 1, 1)), (1, 3, 5, 7)))
 
 
-def test_rotation_and_deep_grey(fed, identity):
-    model, turned = identity(["h", "w", 3], np.uint8), Image.Exif()
-    turned[0x0112] = 6
-    Image.fromarray(PIXELS).save("turned.png", exif=turned)
-    np.testing.assert_array_equal(fed(model, "turned.png"), np.rot90(PIXELS, -1))
-    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save("deep.png")
-    np.testing.assert_array_equal(fed(model, "deep.png"), PIXELS[..., [0, 0, 0]])
+def test_size_is_width_then_height(fed, identity):
+    assert fed(identity(["n", 3, "h", "w"]), "ein Bild.png", "--size", "10x4").shape == (1, 3, 4, 10)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "webp"])
+@pytest.mark.parametrize(
+    ("orientation", "upright"),
+    [(2, PIXELS[:, ::-1]), (3, np.rot90(PIXELS, 2)), (6, np.rot90(PIXELS, -1)), (8, np.rot90(PIXELS))],
+)
+def test_a_picture_is_turned_upright(fed, identity, suffix, orientation, upright):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(PIXELS).save(f"turned.{suffix}", exif=exif, lossless=True)
+    np.testing.assert_array_equal(fed(identity(["h", "w", 3], np.uint8), f"turned.{suffix}"), upright)
+
+
+def kinds_of_picture():
+    """A file's name, its picture, what else to save with it, and how it looks on white."""
+    grey, alpha = PIXELS[..., 0], PIXELS[..., 1]
+    greys, cover, entries = np.dstack([grey] * 3), alpha[..., None] / 255, grey % 8
+    deep = grey.astype(np.uint16) * 257
+    palette = Image.fromarray(entries)
+    palette.putpalette(PIXELS[0].tobytes())
+    inks = Image.frombytes("CMYK", (8, 6), np.dstack([255 - PIXELS, 0 * grey]).tobytes())
+    return [
+        ("alpha.png", Image.fromarray(np.dstack([PIXELS, alpha])), {}, PIXELS * cover + 255 * (1 - cover)),
+        ("grey alpha.png", Image.fromarray(np.dstack([grey, alpha])), {}, greys * cover + 255 * (1 - cover)),
+        ("灰色.png", Image.fromarray(grey), {}, greys),
+        ("one bit.png", Image.fromarray(grey > 127), {}, (greys > 127) * 255),
+        ("palette.gif", palette, {}, PIXELS[0][entries]),
+        ("clear.png", palette, {"transparency": 3}, np.where(entries[..., None] == 3, 255, PIXELS[0][entries])),
+        ("deep.png", Image.fromarray(deep), {}, greys),
+        ("deep.pgm", Image.fromarray(deep), {}, greys),
+        ("deep.tiff", Image.frombytes("I;16B", (8, 6), (deep & 0xFF00).astype(">u2").tobytes()), {}, greys),
+        ("inks.tiff", inks, {}, PIXELS),
+        ("Чернила.JPG", inks, {"quality": 100, "subsampling": 0}, PIXELS),
+    ]
+
+
+@pytest.mark.parametrize(("name", "picture", "settings", "looks"), kinds_of_picture())
+def test_every_kind_of_picture_is_what_a_viewer_shows(fed, identity, name, picture, settings, looks):
+    picture.save(name, **settings)
+    np.testing.assert_allclose(fed(identity([6, 8, 3]), name, "--pixels", "raw"), looks, atol=1.01)
+
+
+def test_a_model_with_four_channels_gets_the_alpha(fed, identity):
+    stored = np.dstack([PIXELS, PIXELS[..., 0]])
+    Image.fromarray(stored).save("alpha.png")
+    np.testing.assert_array_equal(fed(identity([6, 8, 4], np.uint8), "alpha.png"), stored)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "expected"),
+    [
+        (Type(np.int8, 1 / 255, -128), ["ein Bild.png"], PIXELS / 255),
+        (Type(np.uint8, 1 / 128, 128), ["ein Bild.png"], PIXELS / 128 - 1),
+        (Type(np.int8, 0.02, -10), ["ein Bild.png", "--pixels", "imagenet"], IMAGENET),
+        (Type(np.int16, 1 / 32767, 0), ["ein Bild.png"], PIXELS / 255),
+        (Type(np.int8, 0.01, 0), ["real.npy"], IMAGENET.clip(-1.28, 1.27)),
+    ],
+)
+def test_a_quantized_input_stands_for_what_was_given(fed, kind, arguments, expected):
+    model = ModelWriter()
+    model.main.output(model.main.apply("DEQUANTIZE", [model.main.input("x", [1, 6, 8, 3], kind)]))
+    Path("quantized.tflite").write_bytes(model.bytes())
+    np.save("real.npy", IMAGENET[None])
+    np.testing.assert_allclose(fed("quantized.tflite", *arguments)[0], expected, atol=0.51 * kind.scale)
+
+
+def test_fractions_are_not_rounded_away(cli, fed, identity):
+    arguments = (identity([6, 8, 3], np.uint8), "ein Bild.png", "--pixels", "imagenet", "--backends", "reference")
+    assert "rounded away" in cli("run", *arguments, status=1).err
 
 
 def test_seeded_inputs_are_announced_shaped_and_repeatable(cli, fed, difference):
@@ -97,12 +173,20 @@ def test_arrays_go_by_name_or_in_order(cli, difference, files):
         (["cut.png"], "cannot read cut.png"),
         (["text.npz"], "cannot read text.npz"),
         (["text.txt"], "is no picture"),
-        (["pickled.npy"], "cannot read pickled.npy"),
+        (["pickled.npy"], "cannot read pickled.npy: it holds pickled Python objects"),
+        (["pickled.npz"], "cannot read pickled.npz: it holds pickled Python objects"),
+        (["x=pickled.npz"], "never loaded"),
+        (["bare pickle.npy"], "cannot read bare pickle.npy"),
+        (["bare pickle.npz"], "cannot read bare pickle.npz"),
+        (["floats.tiff"], "no known range"),
+        (["page.eps"], "is no picture"),
+        (["good.png", "--size", "9"], "'x' takes 8x6"),
+        (["good.png", "--size", "8,6"], "WIDTHxHEIGHT"),
+        (["good.png", "--dim", f"n={10**30}"], "cannot fill"),
+        (["good.npy", "--crop", "--bgr"], "--crop, --bgr: only for pictures"),
         (["small.npy"], "must be float32[n, 6, 8, 3], not float32[2]"),
         (["z=good.npy"], "there is no input 'z'"),
         (["z=good.png"], "there is no input 'z'"),
-        (["good.npy", "good.npy"], "no input is left"),
-        (["x=good.npy", "x=good.npy"], "given twice"),
         (["good.npy", "--dim", "n=2"], "no effect"),
         (["good.npy", "--seed", "1"], "for seeded inputs"),
         (["good.npy", "--mean", "1"], "for pictures"),
@@ -116,11 +200,25 @@ def test_arrays_go_by_name_or_in_order(cli, difference, files):
 def test_bad_inputs_are_named(cli, identity, arguments, cause):
     np.save("good.npy", PIXELS[None].astype(np.float32))
     np.save("small.npy", np.zeros(2, np.float32))
-    np.save("pickled.npy", np.array([{}]))
+    np.save("pickled.npy", np.array([Tripwire()]))
+    np.savez("pickled.npz", x=np.array([Tripwire()]))
+    Image.fromarray(PIXELS[..., 0].astype(np.float32)).save("floats.tiff")
+    Image.fromarray(PIXELS).save("page.eps")
     Image.fromarray(PIXELS).save("good.png")
     for suffix in ("npy", "png"):
         Path(f"cut.{suffix}").write_bytes(Path(f"good.{suffix}").read_bytes()[:150])
+    for suffix in ("npy", "npz"):
+        Path(f"bare pickle.{suffix}").write_bytes(pickle.dumps(Tripwire()))
     for suffix in ("npz", "txt"):
         Path(f"text.{suffix}").write_text("words")
     result = cli("run", identity(["n", 6, 8, 3]), *arguments, "--backends", "reference", status=1)
     assert cause in result.err.splitlines()[-1]
+    assert not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"), [(["a.npy"] * 3, "no input is left"), (["a=a.npy", "a=a.npy"], "given twice")]
+)
+def test_too_many_files_are_refused(cli, difference, files, cause):
+    np.save("a.npy", np.zeros((1, 2), np.float32))
+    assert cause in cli("run", difference, *files, "--backends", "reference", status=1).err

@@ -1,18 +1,18 @@
 """A model's inputs, from files or from a seed."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from tokenize import TokenError
+from typing import NamedTuple
 
 import numpy as np
 
 from clinfer.cli import spelling
+from clinfer.cli.array_files import ARRAY_SUFFIXES, load_arrays
 from clinfer.cli.extents import Extents
 from clinfer.cli.options import InputOptions
-from clinfer.cli.pictures import layout_of, read_picture, scales_pixels
+from clinfer.cli.pictures import layout_of, read_picture
+from clinfer.cli.quantizing import quantized
 from clinfer.cli.terminal import note
 from clinfer.errors import InputError, OptionError
 from clinfer.formats.model import TensorInfo
@@ -21,21 +21,70 @@ from clinfer.graph import Array
 DEFAULT_PICTURE_SIDE = 224
 
 
+class Source(NamedTuple):
+    """A file, and the input that it was named for."""
+
+    name: str | None
+    path: Path
+
+    @property
+    def is_picture(self) -> bool:
+        return self.path.suffix.lower() not in ARRAY_SUFFIXES
+
+
+def sources_of(options: InputOptions, infos: Sequence[TensorInfo]) -> list[Source]:
+    if options.files and options.seed is not None:
+        raise OptionError("--seed is for seeded inputs, and files were given")
+    names = sorted((info.name for info in infos), key=len, reverse=True)
+    return [_source(given, names) for given in options.files or ()]
+
+
+def _source(given: str, names: Sequence[str]) -> Source:
+    """Both a name and a path may contain '='."""
+    for name in names:
+        if given.startswith(f"{name}="):
+            return Source(name, Path(given.removeprefix(f"{name}=")))
+    name, equals, path = given.partition("=")
+    return Source(name, Path(path)) if equals and not os.path.exists(given) else Source(None, Path(given))
+
+
 def gather_inputs(infos: Sequence[TensorInfo], options: InputOptions) -> dict[str, Array]:
     """Says where each input came from."""
-    gathering = _Gathering(infos, options)
-    if options.files:
-        if options.seed is not None:
-            raise OptionError("--seed is for seeded inputs, and files were given")
-        gathering.read(options.files)
+    gathering, sources = _Gathering(infos, options), sources_of(options, infos)
+    _refuse_picture_options(options, sources)
+    if sources:
+        gathering.read(sources)
     else:
         gathering.seed(options.seed or 0)
     gathering.extents.refuse_unused()
-    if scales_pixels(options) and not gathering.has_picture:
-        raise OptionError("--pixels, --mean and --scale are for pictures, and none was given")
-    for name, array in gathering.arrays.items():
-        note(f"Input {name}: {array.dtype}{spelling.shape(array.shape)}, {gathering.origins[name]}")
+    gathering.announce()
     return gathering.arrays
+
+
+class ManyInputs:
+    """Reads the inputs of one run after another, and says how it made the first."""
+
+    def __init__(self, infos: Sequence[TensorInfo], options: InputOptions, runs: Sequence[Sequence[Source]]) -> None:
+        every = [source for sources in runs for source in sources]
+        _refuse_picture_options(options, every)
+        if not any(source.is_picture for source in every):
+            _Gathering(infos, options).extents.refuse_unused()
+        self._infos, self._options, self._announced = infos, options, False
+
+    def read(self, sources: Sequence[Source]) -> dict[str, Array]:
+        gathering = _Gathering(self._infos, self._options)
+        gathering.read(sources)
+        if any(source.is_picture for source in sources):
+            gathering.extents.refuse_unused()
+        if not self._announced:
+            gathering.announce()
+            self._announced = True
+        return gathering.arrays
+
+
+def _refuse_picture_options(options: InputOptions, sources: Sequence[Source]) -> None:
+    if (given := options.for_pictures()) and not any(source.is_picture for source in sources):
+        raise OptionError(f"{', '.join(given)}: only for pictures, and none was given")
 
 
 class _Gathering:
@@ -44,7 +93,10 @@ class _Gathering:
         self.extents = Extents(infos, options.dim or (), options.shape or ())
         self.arrays: dict[str, Array] = {}
         self.origins: dict[str, str] = {}
-        self.has_picture = False
+
+    def announce(self) -> None:
+        for name, array in self.arrays.items():
+            note(f"Input {name}: {array.dtype}{spelling.shape(array.shape)}, {self.origins[name]}")
 
     def seed(self, seed: int) -> None:
         rng = np.random.default_rng(seed)
@@ -67,15 +119,15 @@ class _Gathering:
                 raise InputError(f"cannot make {info.name!r} of shape {spelling.shape(shape)}: {error}") from error
             self._add(info.name, array, f"seeded (seed {seed})")
 
-    def read(self, files: Sequence[str]) -> None:
+    def read(self, sources: Sequence[Source]) -> None:
         """Files without a name take, in order, the inputs that the others leave."""
         unnamed = []
-        for name, path in map(self._split, files):
+        for name, path in sources:
             if name is not None:
                 self._read_one(name, path)
             elif path.suffix.lower() == ".npz":
-                for key, array in _load(path).items():
-                    self._add(key, array, f"from {path}")
+                for key, array in load_arrays(path).items():
+                    self._add_stored(key, array, path)
             else:
                 unnamed.append(path)
         for path in unnamed:
@@ -84,42 +136,36 @@ class _Gathering:
                 raise InputError(f"no input is left for {path}: the model has {len(self.infos)}")
             self._read_one(name, path)
 
-    def _split(self, given: str) -> tuple[str | None, Path]:
-        """Both a name and a path may contain '='."""
-        for name in sorted(self.infos, key=len, reverse=True):
-            if given.startswith(f"{name}="):
-                return name, Path(given.removeprefix(f"{name}="))
-        name, equals, path = given.partition("=")
-        return (name, Path(path)) if equals and not os.path.exists(given) else (None, Path(given))
-
     def _read_one(self, name: str, path: Path) -> None:
-        if path.suffix.lower() in (".npy", ".npz"):
-            arrays = _load(path)
+        if path.suffix.lower() in ARRAY_SUFFIXES:
+            arrays = load_arrays(path)
             if name not in arrays and len(arrays) != 1:
                 raise InputError(f"{path} has no array {name!r}; it has {', '.join(map(repr, arrays)) or 'none'}")
-            self._add(name, arrays.get(name, next(iter(arrays.values()))), f"from {path}")
+            self._add_stored(name, arrays.get(name, next(iter(arrays.values()))), path)
         elif name in self.infos:
             array, treatment = read_picture(path, self.infos[name], self.extents, self.options)
             self._add(name, array, f"from {path}, {treatment}")
-            self.has_picture = True
         else:
             raise InputError(f"there is no input {name!r}; the model has {', '.join(map(repr, self.infos))}")
+
+    def _add_stored(self, name: str, array: Array, path: Path) -> None:
+        """Floats for a quantized input are the real numbers that it stands for."""
+        info = self.infos.get(name)
+        if info is None or info.quantization is None or array.dtype.kind != "f":
+            self._add(name, array, f"from {path}")
+        elif np.isnan(array).any():
+            raise InputError(f"{path} has NaN, which the quantized input {name!r} cannot hold")
+        else:
+            try:
+                self._add(name, quantized(array, info.dtype, info.quantization), f"from {path}, quantized")
+            except ValueError as error:
+                wanted, given = spelling.shape(info.shape), spelling.shape(array.shape)
+                raise InputError(f"the input {name!r} must be {wanted}, not {given}") from error
 
     def _add(self, name: str, array: Array, origin: str) -> None:
         if name in self.arrays:
             raise InputError(f"the input {name!r} is given twice")
         self.arrays[name], self.origins[name] = array, origin
-
-
-def _load(path: Path) -> dict[str, Array]:
-    try:
-        with path.open("rb") as file:
-            if path.suffix.lower() == ".npy":
-                return {"": np.lib.format.read_array(file, allow_pickle=False)}
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                return {name: np.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _seeded(rng: np.random.Generator, info: TensorInfo, shape: tuple[int, ...]) -> Array:

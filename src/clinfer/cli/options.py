@@ -29,7 +29,13 @@ _SESSION, _INPUTS, _PICTURES, _TUNER = "Device and back ends", "Inputs", "Pictur
 class SessionOptions:
     model: Annotated[str, typer.Argument(help="An ONNX or TFLite file, or hf://owner/repo/path.", metavar="MODEL")]
     device: Annotated[
-        str, _option(_SESSION, "auto, gpu, cpu, an index from 'clinfer devices', or part of a name.", "--device", "-d")
+        str,
+        _option(
+            _SESSION,
+            "auto, gpu, cpu, an index from 'clinfer devices', part of a name, or a driver's library.",
+            "--device",
+            "-d",
+        ),
     ] = "auto"
     backends: Annotated[
         str, _option(_SESSION, "By preference, from fused, layered, reference (or Arm NN's names).", metavar="A,B")
@@ -86,7 +92,10 @@ class TunerOptions:
 class InputOptions:
     files: Annotated[
         list[str] | None,
-        typer.Argument(help="Pictures, .npy or .npz files. With none, inputs are seeded.", metavar="[NAME=]FILE"),
+        typer.Argument(
+            help="Pictures, .npy or .npz files; for 'run', also a folder. With none, inputs are seeded.",
+            metavar="[NAME=]FILE",
+        ),
     ] = None
     dim: Annotated[list[str] | None, _option(_INPUTS, "Set a free dimension; repeatable.", metavar="NAME=N")] = None
     shape: Annotated[

@@ -1,5 +1,7 @@
 """A picture's file as a model's input."""
 
+import math
+import re
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -9,10 +11,13 @@ import numpy as np
 from clinfer.cli import spelling
 from clinfer.cli.extents import Extents
 from clinfer.cli.options import InputOptions, Pixels
+from clinfer.cli.picture_files import fitted, open_picture
+from clinfer.cli.quantizing import quantized
 from clinfer.errors import InputError, OptionError
 from clinfer.formats.model import TensorInfo
 from clinfer.graph import Array
 
+_MOST_VALUES = 2**31
 _MODES = {3: "RGB", 1: "L", 4: "RGBA"}
 """By the count of channels, the likeliest first."""
 _PRESETS: dict[Pixels, tuple[str, str]] = {
@@ -46,58 +51,75 @@ def layout_of(shape: tuple[int | str, ...]) -> Layout | None:
 
 def read_picture(path: Path, info: TensorInfo, extents: Extents, options: InputOptions) -> tuple[Array, str]:
     """The input, and in words what was done to the pixels."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    try:
-        with Image.open(path) as stored:
-            picture = ImageOps.exif_transpose(stored)
-    except UnidentifiedImageError:
-        raise InputError(f"{path} is no picture, .npy or .npz file") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-    if picture.mode.startswith("I;16"):  # Pillow's own conversion clips.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-
+    picture = open_picture(path)
     layout = layout_of(extents.declared(info))
     if layout is None or info.dtype.kind not in "fiu":
         raise InputError(f"the input {info.name!r}, {info.dtype}{spelling.shape(info.shape)}, does not take a picture")
-    preferred = {layout.height: picture.height, layout.width: picture.width}
+    asked = _size(options.size) if options.size else None
+    width, height = asked or picture.size
+    preferred = {layout.height: height, layout.width: width}
     shape = extents.resolve(info, preferred if layout.channels is None else preferred | {layout.channels: 3})
     channels = 1 if layout.channels is None else shape[layout.channels]
-    if channels not in _MODES or 0 in shape:
+    if channels not in _MODES or not 0 < math.prod(shape) < _MOST_VALUES:
         raise InputError(f"a picture cannot fill the shape {spelling.shape(shape)} of {info.name!r}")
-    size = shape[layout.width], shape[layout.height]
-    pixels = np.atleast_3d(np.asarray(picture.convert(_MODES[channels]).resize(size, Image.Resampling.BILINEAR)))
+    size, mode = (shape[layout.width], shape[layout.height]), _MODES[channels]
+    if asked and asked != size:
+        raise OptionError(f"--size {options.size} cannot be honoured: {info.name!r} takes {size[0]}x{size[1]}")
+    if options.bgr and channels == 1:
+        raise OptionError(f"--bgr is for colour, and {info.name!r} takes grey")
+    pixels = np.atleast_3d(np.asarray(fitted(picture, mode, size, options.crop)))
+    if options.bgr:
+        pixels, mode = pixels[..., [2, 1, 0, 3][:channels]], f"BGR{mode[3:]}"
 
-    values, treatment = _scaled(pixels, info, options)
+    as_bytes = _takes_bytes(info, options)
+    values, treatment = _as_bytes(pixels, info) if as_bytes else _scaled(pixels, info, options)
     if layout.channels is None:
         values = values[..., 0]
     elif layout.channels < layout.height:
         values = values.transpose(2, 0, 1)
-    resized = "" if size == picture.size else f"resized from {picture.width}x{picture.height}, "
-    return np.broadcast_to(values, shape).astype(info.dtype), f"{resized}{_MODES[channels]} {treatment}"
+    values = np.broadcast_to(values, shape)
+    if info.dtype.kind in "iu" and not as_bytes:
+        values, treatment = quantized(values, info.dtype, info.quantization), f"{treatment}, quantized"
+    verb = "cropped" if options.crop else "resized"
+    resized = "" if size == picture.size else f"{verb} from {picture.width}x{picture.height}, "
+    return values.astype(info.dtype, order="C"), f"{resized}{mode} {treatment}"
+
+
+def _takes_bytes(info: TensorInfo, options: InputOptions) -> bool:
+    """An 8-bit input's quantization nearly always spreads the range that it was trained on over the whole type."""
+    scaled = options.pixels or options.mean or options.scale
+    return info.dtype.kind in "iu" and not scaled and (info.dtype.itemsize == 1 or not info.quantization)
+
+
+def _as_bytes(pixels: Array, info: TensorInfo) -> tuple[Array, str]:
+    offset = 128 if info.dtype == np.int8 else 0
+    return pixels.astype(np.int16) - offset, f"pixels - {offset}" if offset else "pixels as they are"
 
 
 def _scaled(pixels: Array, info: TensorInfo, options: InputOptions) -> tuple[Array, str]:
-    whole = info.dtype.kind in "iu"
-    if whole and not scales_pixels(options):
-        offset = 128 if info.dtype == np.int8 else 0
-        return pixels.astype(np.int16) - offset, f"pixels - {offset}" if offset else "pixels as they are"
-    preset_mean, preset_scale = _PRESETS[options.pixels or "unit"]
-    mean, scale = options.mean or preset_mean, options.scale or preset_scale
+    preset = _PRESETS[options.pixels or "unit"]
+    if options.bgr:
+        preset = _reversed(preset[0]), _reversed(preset[1])
+    mean, scale = options.mean or preset[0], options.scale or preset[1]
     channels = pixels.shape[-1]
-    values = (pixels - _numbers("mean", mean, channels)) * _numbers("scale", scale, channels)
-    treatment = f"(pixels - {mean}) * {scale}"
-    if whole:
-        if quantization := info.quantization:
-            values = values / quantization.scales + quantization.zero_points
-        limits = np.iinfo(info.dtype)
-        return np.rint(values).clip(limits.min, limits.max), f"{treatment}, quantized"
-    return values, treatment
+    factors = _numbers("scale", scale, channels)
+    if info.dtype.kind in "iu" and not info.quantization and np.any(factors % 1):
+        raise OptionError(
+            f"{info.name!r} is {info.dtype} without quantization, so pixels scaled by {scale} would be rounded away: "
+            "give no --pixels, --mean or --scale, or give --scale 1"
+        )
+    return (pixels - _numbers("mean", mean, channels)) * factors, f"(pixels - {mean}) * {scale}"
 
 
-def scales_pixels(options: InputOptions) -> bool:
-    return (options.pixels, options.mean, options.scale) != (None, None, None)
+def _reversed(numbers: str) -> str:
+    return ",".join(reversed(numbers.split(",")))
+
+
+def _size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9][0-9]{0,4})(?:x([1-9][0-9]{0,4}))?", text)
+    if not match:
+        raise OptionError(f"--size takes a side or WIDTHxHEIGHT, such as 224 or 640x480, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
 
 
 def _numbers(name: str, text: str, channels: int) -> Array:

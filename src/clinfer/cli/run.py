@@ -1,6 +1,8 @@
 """`clinfer run`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,15 +10,30 @@ import numpy as np
 import typer
 
 from clinfer.cli import spelling
-from clinfer.cli.inputs import gather_inputs
-from clinfer.cli.opening import opened
-from clinfer.cli.options import InputOptions, MemoryOptions, SessionOptions, TunerOptions
-from clinfer.cli.saving import check_destination, save_arrays
-from clinfer.cli.terminal import heading, say
-from clinfer.errors import OptionError
-from clinfer.graph import Array, Quantization
+from clinfer.cli.folders import Item, items_of
+from clinfer.cli.inputs import ManyInputs, gather_inputs, sources_of
+from clinfer.cli.labels import Labels, read_labels
+from clinfer.cli.opening import device_name, opened
+from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions, TunerOptions
+from clinfer.cli.saving import check_destination, make_folder, save_arrays
+from clinfer.cli.summaries import Summary, summarise
+from clinfer.cli.terminal import complain, heading, note, print_json, progress_bar, say
+from clinfer.errors import Error, OptionError, TuningFileError, UnsupportedError
+from clinfer.graph import Array
+from clinfer.progress import Progress
+from clinfer.session import Session
 
-_Output = typer.Option("--output", "-o", help="Save the outputs as .npz, or a single one as .npy.", dir_okay=False)
+_Output = typer.Option("--output", "-o", help="Save the outputs: a .npz or .npy file, or a folder for many runs.")
+_Labels = typer.Option(help="A text file with the name of a class on each line.", metavar="FILE")
+_Top = typer.Option("--top", "--top-k", help="How many of each output's largest values to show.", min=0, metavar="N")
+
+
+@dataclass(frozen=True)
+class _Wishes:
+    output: Path | None
+    top: int
+    labels: Labels | None
+    to_json: bool
 
 
 def run(
@@ -25,50 +42,121 @@ def run(
     memory: MemoryOptions,
     tuner: TunerOptions,
     output: Annotated[Path | None, _Output] = None,
-    top: Annotated[int, typer.Option(help="How many of each output's largest values to show.", min=0, metavar="N")] = 5,
+    top: Annotated[int, _Top] = 5,
+    labels: Annotated[Path | None, _Labels] = None,
+    to_json: AsJson = False,
 ) -> None:
-    """Run a model once, and summarise or save its outputs."""
+    """Run a model once, or on each file of a folder, and summarise or save its outputs."""
     check_destination(output)
-    if output and output.suffix.lower() not in (".npz", ".npy"):
-        raise OptionError(f"--output takes a file that ends in .npz or .npy, not {output}")
-    with opened(options, memory, tuner.effort()) as session:
-        results = session.run(gather_inputs(session.inputs, inputs))
-    arrays = dict(pair for name, value in results.items() for pair in _arrays(name, value))
-    quantizations = {info.name: info.quantization for info in session.outputs}
-    for name, array in arrays.items():
-        heading(f"{name}: {array.dtype}{spelling.shape(array.shape)}")
-        for line in summary(array, quantizations.get(name), top):
+    wishes = _Wishes(output, top, read_labels(labels) if labels else None, to_json)
+    with progress_bar() as bar, opened(options, memory, tuner.effort(), bar) as session:
+        items = items_of(sources_of(inputs, session.inputs), [info.name for info in session.inputs], output)
+        if items is None:
+            _run_once(session, inputs, wishes)
+            return
+        failed = _run_many(session, items, inputs, wishes, bar)
+    if failed:
+        raise Error(f"{failed:,} of {spelling.counted(len(items), 'file')} failed")
+
+
+def _run_once(session: Session, inputs: InputOptions, wishes: _Wishes) -> None:
+    if wishes.output and wishes.output.suffix.lower() not in (".npz", ".npy"):
+        raise OptionError(f"for a single run, --output takes a file that ends in .npz or .npy, not {wishes.output}")
+    arrays = dict(_arrays(session.run(gather_inputs(session.inputs, inputs))))
+    summaries = _summaries(session, arrays, wishes)
+    if wishes.output:
+        save_arrays(wishes.output, arrays)
+        note(f"Saved {wishes.output}")
+    if wishes.to_json:
+        print_json({"device": device_name(session), "outputs": _as_json(summaries)})
+        return
+    for name, summary in summaries.items():
+        heading(f"{name}: {summary.dtype}{spelling.shape(summary.shape)}")
+        for line in summary.lines():
             say(f"  {line}")
-    if output:
-        save_arrays(output, arrays)
 
 
-def _arrays(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+def _run_many(session: Session, items: Sequence[Item], inputs: InputOptions, wishes: _Wishes, bar: Progress) -> int:
+    """Gives the count of files that failed."""
+    if wishes.output and wishes.output.suffix.lower() in (".npz", ".npy"):
+        raise OptionError(f"for many files, --output takes a folder, not {wishes.output}")
+    reader = ManyInputs(session.inputs, inputs, [item.sources for item in items])
+    if wishes.output:
+        make_folder(wishes.output)
+    results: list[dict[str, Any]] = []
+    failed = 0
+    with closing(_outcomes(session, items, lambda item: reader.read(item.sources))) as outcomes:
+        for done, item in enumerate(items):
+            bar("running", done, len(items))
+            result = _settle(session, item, next(outcomes), wishes)
+            if "error" in result:
+                failed += 1
+                named = str(item.path) in result["error"]
+                complain("error", result["error"] if named else f"{item.path}: {result['error']}")
+            if wishes.to_json:
+                results.append({"file": str(item.path), **result})
+    bar("running", len(items), len(items))
+    saved = f", and saved the outputs in {wishes.output}" if wishes.output else ""
+    note(f"Ran {spelling.counted(len(items) - failed, 'file')}{saved}")
+    if wishes.to_json:
+        print_json({"device": device_name(session), "failed": failed, "results": results})
+    return failed
+
+
+def _outcomes(
+    session: Session, items: Sequence[Item], read: Callable[[Item], Mapping[str, Array]]
+) -> Generator[dict[str, Any] | Exception, None, None]:
+    """Each item's outputs or error. An error ends a stream, so another one takes over after it."""
+    done = 0
+    while done < len(items):
+        try:
+            with closing(session.stream(map(read, items[done:]))) as stream:
+                for outputs in stream:
+                    done += 1
+                    yield outputs
+        except (OptionError, TuningFileError, UnsupportedError):
+            raise  # These would be the same for every file.
+        except (Error, MemoryError) as error:
+            done += 1
+            yield error
+
+
+def _settle(session: Session, item: Item, outcome: dict[str, Any] | Exception, wishes: _Wishes) -> dict[str, Any]:
+    """Saves and prints one item's outputs, and gives its entry of the JSON report."""
+    if isinstance(outcome, Exception):
+        return {"error": str(outcome) or "out of memory"}
+    arrays = dict(_arrays(outcome))
+    summaries = _summaries(session, arrays, wishes)
+    result: dict[str, Any] = {"outputs": _as_json(summaries)}
+    if wishes.output:
+        destination = wishes.output / item.saved_as
+        try:
+            make_folder(destination.parent)
+            save_arrays(destination, arrays)
+        except OptionError as error:
+            return {"error": str(error)}
+        result["saved"] = str(destination)
+    if not wishes.to_json:
+        for name, summary in summaries.items():
+            say(f"{item.path}  {name}: {summary.one_line()}")
+    return result
+
+
+def _summaries(session: Session, arrays: Mapping[str, Array], wishes: _Wishes) -> dict[str, Summary]:
+    if wishes.labels:
+        wishes.labels.check_fit(arrays)
+    quantizations = {info.name: info.quantization for info in session.outputs}
+    return {name: summarise(each, quantizations.get(name), wishes.top, wishes.labels) for name, each in arrays.items()}
+
+
+def _as_json(summaries: Mapping[str, Summary]) -> dict[str, Any]:
+    return {name: asdict(summary) for name, summary in summaries.items()}
+
+
+def _arrays(values: dict[Any, Any] | list[Any], prefix: str = "") -> Iterator[tuple[str, Array]]:
     """ONNX also has sequences, maps and optionals."""
-    if isinstance(value, list | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _arrays(f"{name}/{key}", item)
-    elif value is not None:
-        yield name, np.asarray(value)
-
-
-def summary(array: Array, quantization: Quantization | None, top: int) -> Iterator[str]:
-    if not array.size:
-        yield "empty"
-        return
-    if array.dtype.kind in "OSUc":
-        yield ", ".join(map(str, array.flat[:top])) + (", ..." if array.size > top else "")
-        return
-    values = array.astype(np.float64).ravel()
-    finite = values[np.isfinite(values)]
-    if finite.size > 1:
-        yield f"min {finite.min():.6g}, max {finite.max():.6g}, mean {finite.mean():.6g}, std {finite.std():.6g}"
-    if finite.size < values.size:
-        yield f"{np.isnan(values).sum():,} NaN, {np.isinf(values).sum():,} infinite"
-    largest = np.argsort(-values, kind="stable")[:top]
-    places = [spelling.shape([int(index) for index in np.unravel_index(each, array.shape)]) for each in largest]
-    for position, place in zip(largest, places, strict=True):
-        text = str(array.flat[position]) if array.dtype.kind in "iub" else f"{values[position]:.6g}"
-        if quantization and len(quantization.scales) == 1:
-            text += f" (stands for {(values[position] - quantization.zero_points[0]) * quantization.scales[0]:.4g})"
-        yield f"{place:{max(map(len, places))}}  {text}" if array.ndim else text
+    for key, value in values.items() if isinstance(values, dict) else enumerate(values):
+        if isinstance(value, list | dict):
+            yield from _arrays(value, f"{prefix}{key}/")
+        elif value is not None:
+            yield f"{prefix}{key}", np.asarray(value)

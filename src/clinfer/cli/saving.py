@@ -22,12 +22,25 @@ def check_destination(path: Path | None) -> None:
 
 @contextmanager
 def written(path: Path) -> Iterator[BinaryIO]:
+    with _created(path) as file:
+        yield file
+    note(f"Saved {path}")
+
+
+@contextmanager
+def _created(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("wb") as file:
             yield file
     except OSError as error:
         raise OptionError(f"cannot write {path}: {error.strerror}") from error
-    note(f"Saved {path}")
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OptionError(f"cannot make the folder {path}: {error.strerror}") from error
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -35,7 +48,7 @@ def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     plain = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
     if path.suffix.lower() == ".npy" and len(plain) != 1:
         raise OptionError(f"a .npy file holds one array, and there are {len(plain)}: save them as .npz")
-    with written(path) as file:
+    with _created(path) as file:
         if path.suffix.lower() == ".npy":
             np.lib.format.write_array(file, next(iter(plain.values())))
             return
