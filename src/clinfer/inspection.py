@@ -1,4 +1,4 @@
-"""What a session would do with given inputs, found without compiling anything. Internal."""
+"""What a session would do with given inputs, found without running its kernels. Internal."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from clinfer.graph import Layer, evaluate
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.feeds import checked_feeds
+from clinfer.runtime.plan import DevicePlan
 from clinfer.session import Session, internals
 
 __all__ = ["Inspection", "Memory", "Step", "inspect"]
@@ -49,15 +50,21 @@ class Inspection:
     folded: tuple[Layer, ...]
     """The layers that no step runs: constants, shape arithmetic, views, and branches that these inputs do not take."""
     memory: Memory
+    launches: int | None
+    """Of all the kernels, once the short ones are joined. None unless asked for."""
 
 
-def inspect(session: Session, inputs: Mapping[str, Any]) -> Inspection:
+def inspect(session: Session, inputs: Mapping[str, Any], count_launches: bool = False) -> Inspection:
+    """Which kernels can be joined is known only once they are built, so `count_launches` does compile."""
     model, compiler = internals(session)
     walk = _Walk(compiler)
     walk.follow(model.start, checked_feeds(model, inputs), results_needed=False)
     placed = {layer for step in walk.steps for layer in step.layers}
     folded = tuple(layer for layer in model.layers if layer not in placed)
-    return Inspection(model.format, tuple(walk.steps), folded, _memory(walk.blueprints))
+    launches = None
+    if count_launches:
+        launches = sum(DevicePlan(each, compiler).launch_count for each in walk.blueprints) if compiler else 0
+    return Inspection(model.format, tuple(walk.steps), folded, _memory(walk.blueprints), launches)
 
 
 class _Walk:

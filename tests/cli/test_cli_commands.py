@@ -94,6 +94,15 @@ def test_inspect_shows_what_a_run_launches(cli, classifier):
     assert "__kernel" not in cli("inspect", classifier).out
 
 
+def test_inspect_counts_the_launches_that_are_left_after_joining(cli, write_model):
+    nodes = [helper.make_node("MatMul", [f"x{layer}", "w"], [f"x{layer + 1}"]) for layer in range(6)]
+    weights = {"w": np.random.default_rng(0).standard_normal((16, 16), np.float32)}
+    model = write_model(nodes, {"x0": (np.float32, [4, 16])}, {"x6": (np.float32, [4, 16])}, weights)
+    assert "launch" not in cli("inspect", model).out
+    assert "makes 1 launch " in cli("inspect", model, "--launches", "--device", "cpu").out
+    assert "makes 6 launches" in cli("inspect", model, "--launches", "--backends", "layered", "--family", "desktop").out
+
+
 def test_host_layers_are_announced_explained_or_refused(cli, with_host_layer):
     assert cli("run", with_host_layer).err.count("warning: running on the host: Det") == 1
     assert re.search(
@@ -139,7 +148,7 @@ def test_cache_is_shown_and_cleared(cli, monkeypatch, tmp_path):
         (["--tuner-budget", "0"], "positive"),
         (["--keep-fp32", "dense"], "fp16"),
         (["-o", "nowhere/out.npz"], "no folder nowhere"),
-        (["-o", "out.txt"], ".npz"),
+        (["--labels", "absent.txt"], "cannot read the labels absent.txt"),
     ],
 )
 def test_a_failure_is_one_message(cli, classifier, arguments, cause):

@@ -8,7 +8,7 @@ from clinfer.cli.options import AsJson
 from clinfer.cli.spelling import counted, size
 from clinfer.cli.terminal import print_json, say
 from clinfer.errors import Error
-from clinfer.opencl import ProgramCache
+from clinfer.opencl import ProgramCache, pocl_cache
 
 
 def cache(
@@ -21,10 +21,19 @@ def cache(
     contents = f"{counted(usage.entries, 'program')}, {size(usage.nbytes)}"
     if action == "clear" and (left := programs.clear().entries):
         raise Error(f"{counted(left, 'program')} in {programs.folder} could not be deleted")
+    pocl_bytes, clearing = pocl_cache.nbytes(), action == "clear"
+    pocl_cleared = clearing and (not pocl_bytes or pocl_cache.clear())
     if to_json:
-        found = {"programs": usage.entries, "nbytes": usage.nbytes, "cleared": action == "clear"}
-        print_json({"folder": str(programs.folder), "max_bytes": programs.max_bytes, **found})
-    elif action == "show":
-        say(f"{contents} of at most {size(programs.max_bytes)}, in {programs.folder}")
-    else:
+        own = {"programs": usage.entries, "nbytes": usage.nbytes, "max_bytes": programs.max_bytes, "cleared": clearing}
+        pocl = {"folder": str(pocl_cache.folder()), "nbytes": pocl_bytes, "cleared": pocl_cleared}
+        print_json({"folder": str(programs.folder), **own, "pocl": pocl | {"max_bytes": pocl_cache.MAX_BYTES}})
+    elif clearing:
         say(f"Deleted {contents}, from {programs.folder}")
+        if not pocl_cleared:
+            say("PoCL's files are in use, and were kept.")
+        elif pocl_bytes:
+            say(f"Deleted PoCL's files, {size(pocl_bytes)}, from {pocl_cache.folder()}")
+    else:
+        say(f"{contents} of at most {size(programs.max_bytes)}, in {programs.folder}")
+        if pocl_bytes:
+            say(f"PoCL's files, {size(pocl_bytes)} of at most {size(pocl_cache.MAX_BYTES)}, in {pocl_cache.folder()}")

@@ -24,6 +24,7 @@ def inspect(
     inputs: InputOptions,
     memory: MemoryOptions,
     source: Annotated[bool, typer.Option("--source", help="Also print each kernel's OpenCL C.")] = False,
+    launches: Annotated[bool, typer.Option("--launches", help="Also compile, and count the launches.")] = False,
     to_json: AsJson = False,
 ) -> None:
     """Show a model's inputs and outputs, who runs what and why, and its memory."""
@@ -32,7 +33,7 @@ def inspect(
             _print_tensors("Inputs", session.inputs)
             _print_tensors("Outputs", session.outputs)
             say()
-        found = inspection.inspect(session, gather_inputs(session.inputs, inputs))
+        found = inspection.inspect(session, gather_inputs(session.inputs, inputs), launches)
     if to_json:
         print_json(_facts(session, found, source))
         return
@@ -74,6 +75,8 @@ def _print_steps(found: Inspection) -> None:
     programs = counted(len({step.source for step in kernels}), "program")
     say()
     say(f"{counted(len(kernels), 'kernel')} from {programs}; {counted(len(rows) - len(kernels), 'step')} on the host.")
+    if found.launches is not None:
+        say(f"A run makes {counted(found.launches, 'launch', 'launches')} of them.")
     if found.folded:
         say(f"Folded away or not reached: {_operators(found.folded)}.")
 
