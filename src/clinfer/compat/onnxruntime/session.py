@@ -1,0 +1,166 @@
+"""`InferenceSession` over `Session`."""
+
+import copy
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from clinfer.compat.errors import failure
+from clinfer.compat.onnxruntime import description, errors
+from clinfer.compat.onnxruntime.description import ModelMetadata, NodeArg
+from clinfer.compat.onnxruntime.options import RunOptions, SessionOptions
+from clinfer.compat.onnxruntime.providers import ProviderOptions, Providers, in_use, options_for, requests_of
+from clinfer.compat.onnxruntime.trace import write_trace
+from clinfer.compat.onnxruntime.values import IOBinding, OrtValue
+from clinfer.compat.options import with_cpu_threads
+from clinfer.errors import Error, InputError, ModelError
+from clinfer.session import Session
+
+log = logging.getLogger("clinfer")
+
+
+class InferenceSession:
+    """clinfer's own options go with the provider "OpenCLExecutionProvider". `clinfer_session` does the work."""
+
+    _defaults: ClassVar[Mapping[str, Any]] = {}
+    clinfer_session: Session
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: ProviderOptions | None = None,
+        **unused: object,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise failure(ModelError, TypeError, f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
+        if not isinstance(sess_options, SessionOptions | None):
+            kind = f"{type(sess_options).__module__}.{type(sess_options).__name__}"
+            raise failure(Error, TypeError, f"sess_options is a clinfer.compat.onnxruntime.SessionOptions, not {kind}")
+        self._source = os.fspath(path_or_bytes)
+        self._options = options = copy.deepcopy(sess_options) or SessionOptions()
+        outline = description.read_outline(self._source)
+        self.set_providers(providers, provider_options)
+
+        description.fix_extents(outline, options._extents_by_name, options._extents_by_denotation)
+        declared, self._outputs = description.node_args(outline)
+        self._inputs = [declared.pop(info.name) for info in self.clinfer_session.inputs]
+        self._initializers = list(declared.values()) if outline.ir_version >= 4 else []
+        self._metadata = description.metadata(outline)
+        self._absent = {each.name: None for each in self._inputs if each.type.startswith("optional")}
+        self._profiling = options.enable_profiling
+        self._profiled_feeds: Mapping[str, Any] | None = None
+        if options.optimized_model_filepath:
+            log.warning("%s is not written: clinfer caches compiled programs instead", options.optimized_model_filepath)
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
+    ) -> None:
+        """Loads the model again."""
+        try:
+            requests = requests_of(providers, provider_options)
+            options = options_for(requests, self._defaults)
+            if self._options._entries.get("session.disable_cpu_ep_fallback") == "1":
+                options.setdefault("backends", ["fused"])
+            options = with_cpu_threads(options, max(self._options.intra_op_num_threads, 0))
+            self.clinfer_session = Session(self._source, **options)
+        except Error as error:
+            raise errors.as_theirs(error, loading=True) from None
+        self._providers = in_use(requests, self.clinfer_session.device)
+
+    def get_providers(self) -> list[str]:
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return copy.deepcopy(self._providers)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(self._initializers)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return copy.deepcopy(self._metadata)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        if isinstance(output_names, str) or not isinstance(input_feed, Mapping):
+            raise failure(InputError, TypeError, "run takes a list of output names or None, then a dict of inputs")
+        if run_options is not None and run_options.terminate:
+            raise errors.Fail("the run was not started, as its options have `terminate` set")
+        every = [each.name for each in self._outputs]
+        wanted = list(output_names or every)
+        if unknown := set(wanted).difference(every):
+            message = f"there is no output {', '.join(sorted(map(repr, unknown)))}; the model has {every}"
+            raise failure(InputError, errors.InvalidArgument, message)
+        feeds = self._absent | {
+            name: value.numpy() if isinstance(value, OrtValue) else value for name, value in input_feed.items()
+        }
+        try:
+            outputs = self.clinfer_session.run(feeds)
+        except Error as error:
+            raise errors.as_theirs(error) from None
+        if self._profiling:
+            self._profiled_feeds = feeds
+        return [outputs[name] for name in wanted]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread calls back with the outputs, `user_data`, and an error's message or ""."""
+        feeds = dict(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, message = self.run(output_names, feeds, run_options), ""
+            except Error as error:
+                outputs, message = [], str(error)
+            callback(outputs, user_data, message)
+
+        threading.Thread(target=work).start()
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        iobinding._run(self, run_options)
+
+    def end_profiling(self) -> str:
+        """Times the last run's inputs again, and gives the name of the trace's file: "" if profiling is off."""
+        if not self._profiling:
+            return ""
+        feeds, self._profiled_feeds, self._profiling = self._profiled_feeds, None, False
+        try:
+            profile = None if feeds is None else self.clinfer_session.profile(feeds)
+            return write_trace(profile, self._options.profile_file_prefix)
+        except Error as error:
+            raise errors.as_theirs(error) from None
+
+    def enable_fallback(self) -> None:
+        """Without effect: a failed run is never repeated on another device."""
+
+    disable_fallback = enable_fallback
