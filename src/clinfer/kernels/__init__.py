@@ -9,6 +9,7 @@ from clinfer.kernels.templates.direct import Direct
 from clinfer.kernels.templates.line import Line
 from clinfer.kernels.templates.map import Map
 from clinfer.kernels.templates.reduction import Reduction
+from clinfer.kernels.templates.strips import Strips, suits_strips
 from clinfer.kernels.templates.tensor import Tensor
 from clinfer.kernels.templates.tensor_attention import TensorAttention
 from clinfer.kernels.templates.tiled import Tiled
@@ -45,6 +46,8 @@ def template_for(computation: Computation, target: Target) -> type[Schedule]:
         return Window
     if target.family == "nvidia" and _suits_tensor_cores(computation):
         return TensorAttention if step.op == "attention" else Tensor
+    if target.cpu and suits_strips(computation, target):
+        return Strips
     if step.op == "attention":
         return BlockedAttention if target.cpu else TiledAttention
     return _CONTRACTIONS[target.family] if step.op in ("conv", "matmul") else _OTHERS.get(step.op, Map)

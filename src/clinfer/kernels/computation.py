@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from clinfer.kernels.varying import Size, Varying, product
 
+SHORT_REACH = 2**15 - 1
+_REACHES = {"int8": 128, "uint8": 255, "int16": SHORT_REACH}
 _MAY_VARY = frozenset({"starts", "pads", "count", "value"})
 
 
@@ -58,6 +61,18 @@ class Computation(NamedTuple):
         return (
             step.attr("stored") == "float16" if step.op in ("input", "weights") else any(map(self.is_half, step.inputs))
         )
+
+    def reach(self, number: int) -> float:
+        """An integer step's values lie from -1 - reach to reach. Infinite unless they come from 16 bits or fewer."""
+        step = self.steps[number]
+        if step.op in ("input", "weights"):
+            return _REACHES.get(step.attr("stored"), math.inf)
+        if step.op == "literal":
+            return math.inf if isinstance(step.attr("value"), Varying) else abs(step.attr("value"))
+        if step.op in ("add", "sub") and step.dtype == "int32":
+            return sum(map(self.reach, step.inputs)) + 1
+        keeps = step.op in ("reshape", "transpose", "slice") or (step.op, step.dtype) == ("cast", "int32")
+        return self.reach(step.inputs[0]) if keeps else math.inf
 
     def outline(self) -> object:
         """All but the numbers that may vary: computations with one outline can share a program."""

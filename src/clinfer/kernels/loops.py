@@ -22,6 +22,12 @@ def share(extent: Size | str, block: int, which: str, whole: Size | None = None)
     return f"{extent} - {which} * {block} < {block} ? {extent} - {which} * {block} : {block}"
 
 
+def even_shares(count: int) -> list[int]:
+    """Sizes of block that divide a count with little left over, and a few small ones."""
+    parts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 2048)
+    return sorted({-(-count // each) for each in parts} | {min(count, few) for few in (1, 2, 4, 8)})
+
+
 def sweep(
     outer: Scope, extent: Size, lanes: int, body: Callable[[Scope, Index], object], block: tuple[str, int] | None = None
 ) -> str:

@@ -22,6 +22,8 @@ class Panels(NamedTuple):
     depth_multiple: int = 1
     image_width: int = 0
     """If not zero, the result is an image of four channels with rows of this many pixels."""
+    paired_run: int = 0
+    """If not zero, each run of so many k is padded to an even length, and a column's k lie side by side in pairs."""
 
     @property
     def panels(self) -> int:
@@ -29,6 +31,8 @@ class Panels(NamedTuple):
 
     @property
     def padded_depth(self) -> int:
+        if self.paired_run % 2:
+            return self.depth + self.depth // self.paired_run
         return self.depth + -self.depth % self.depth_multiple
 
     @property
@@ -40,11 +44,16 @@ class Panels(NamedTuple):
             matrices = weights.reshape(self.depth, self.batch, self.columns).transpose(1, 0, 2)
         else:
             matrices = weights.reshape(self.batch, self.depth, self.columns)
-        packed = np.zeros(self.shape, dtype)
+        if self.paired_run % 2:
+            runs = matrices.reshape(self.batch, -1, self.paired_run, self.columns)
+            matrices = np.pad(runs, ((0, 0), (0, 0), (0, 1), (0, 0))).reshape(self.batch, -1, self.columns)
+        packed, depth = np.zeros(self.shape, dtype), matrices.shape[1]
         whole, rest = divmod(self.columns, self.width)
-        panels = matrices[:, :, : whole * self.width].reshape(self.batch, self.depth, whole, self.width)
-        packed[:, :whole, : self.depth] = panels.transpose(0, 2, 1, 3)
-        packed[:, whole:, : self.depth, :rest] = matrices[:, None, :, whole * self.width :]
+        panels = matrices[:, :, : whole * self.width].reshape(self.batch, depth, whole, self.width)
+        packed[:, :whole, :depth] = panels.transpose(0, 2, 1, 3)
+        packed[:, whole:, :depth, :rest] = matrices[:, None, :, whole * self.width :]
+        if self.paired_run:
+            return packed.reshape(self.batch, self.panels, -1, 2, self.width).swapaxes(3, 4).reshape(self.shape)
         return packed
 
     @property

@@ -1,9 +1,10 @@
 """Matrix products and convolutions as one thing: result[batch, row, column] = Σ left[row, k] · right[k, column]."""
 
-from clinfer.kernels.computation import Computation
+from clinfer.kernels.computation import SHORT_REACH, Computation
 from clinfer.kernels.index import Index, Position, flatten, unflatten
 from clinfer.kernels.packing import Panels
 from clinfer.kernels.scope import Scope
+from clinfer.kernels.target import Target
 from clinfer.kernels.templates.window import read_under_window
 from clinfer.kernels.values import BYTES, COMPUTED_AS, Value, literal
 from clinfer.kernels.varying import Size, present, product, typical, widest
@@ -33,7 +34,7 @@ class Product:
             self._split = max((axis + 1 for axis, n in enumerate(right.shape[:-2]) if n != 1), default=0)
             self.batch, self.rows = product(step.shape[: self._split]), product(step.shape[self._split : -1])
             self.columns, self.depth, self.run = step.shape[-1], left.shape[-1], left.shape[-1]
-        self._left, self._right = left, right
+        self._left, self._right, self._computation = left, right, computation
         self.run_lanes = widest(self.run, 16)
         only_here = sum(each.inputs.count(step.inputs[1]) for each in computation.steps) == 1
         fixed = all(isinstance(extent, int) for extent in right.shape)
@@ -56,6 +57,22 @@ class Product:
             return scope.read_broadcast(self.step.inputs[0], (*place, k))
         *tap, channel = unflatten(k, (*self._window, self.run))
         return read_under_window(scope, self.step, place[0], place[1:], tap, batch * self.run + channel, self.zero)
+
+    def takes_pairs(self, lanes: int, target: Target) -> bool:
+        """Whether both operands have 16 bits, and the CPU multiplies vectors of so many pairs of them."""
+        short = self.weights_stored_as == "int16" and self._computation.reach(self.step.inputs[0]) <= SHORT_REACH
+        return short and self.scalar == "int" and bool(target.pair_product) and 4 <= lanes <= target.lanes
+
+    def left_in_memory(self) -> int | None:
+        """The step, if any, whose memory is the left operand as it stands: one row after another."""
+        steps, number = self._computation.steps, self.step.inputs[0]
+        while steps[number].op == "reshape":
+            number = steps[number].inputs[0]
+        plain = steps[number].op == "input"
+        if self.step.op == "conv":
+            plain &= self.batch == 1 and self.run == self.depth and self._left.shape[:-1] == self.step.shape[:-1]
+            return number if plain and {*self.step.attr("strides")} == {1} else None
+        return number if plain and self._left.shape[:-1] == self.step.shape[:-1] else None
 
     @property
     def has_long_runs(self) -> bool:
@@ -102,9 +119,13 @@ class Product:
         batch = present(self.batch if grouped else product(self._right.shape[:-2]))
         return Panels(batch, present(self.depth), present(self.columns), grouped, width, depth_multiple, image_width)
 
-    def pack(self, kernel: KernelWriter, width: int, depth_multiple: int = 1, image_width: int = 0) -> None:
+    def pack(
+        self, kernel: KernelWriter, width: int, depth_multiple: int = 1, image_width: int = 0, paired_run: int = 0
+    ) -> None:
         """Asks for the weights in panels."""
-        kernel.packings[self.step.inputs[1]] = self.panels(width, depth_multiple, image_width)
+        kernel.packings[self.step.inputs[1]] = self.panels(width, depth_multiple, image_width)._replace(
+            paired_run=paired_run
+        )
 
     def packed_offset(self, kernel: KernelWriter, batch: Index, panel: Index, k: Index, column: Index) -> Index:
         if self.step.op == "matmul":

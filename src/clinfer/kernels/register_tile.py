@@ -1,56 +1,127 @@
 """The innermost loop of a contraction on a CPU."""
 
+import math
+from typing import NamedTuple
+
 from clinfer.kernels.loops import unrolled
+from clinfer.kernels.target import Target
 from clinfer.kernels.values import BYTES, Memory, vector_type
 from clinfer.kernels.writer import KernelWriter
 
 CACHE_LINE = 64
+UNROLLED_STEPS = 10
+
+
+class Tile(NamedTuple):
+    """The sums that stay in registers: `rows` × `vectors` of `lanes`."""
+
+    lanes: int
+    rows: int
+    vectors: int
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    def step_cycles(self, target: Target) -> float:
+        """For one k. Eight sums are needed to hide the latency, and half a vector costs over half the time."""
+        loading = (self.rows + self.vectors) * (0.6 if target.lanes == 16 else 1.4)
+        multiplying = max(self.rows * self.vectors * (1 if self.lanes == target.lanes else 0.6), 6, loading)
+        return multiplying + 0.1 * (self.rows + 2 * self.vectors) + 0.3
+
+
+def tiles_for(rows: int, target: Target) -> list[Tile]:
+    """Those that fit the registers, with at most so many rows."""
+    registers = 16 if target.lanes == 8 else 32
+    return sorted(
+        {
+            Tile(lanes, min(rows, tall), vectors)
+            for lanes in (target.lanes, max(target.lanes // 2, 4))
+            for vectors in (1, 2, 3, 4)
+            for tall in range(3, min((registers - vectors - 1) // vectors, 16 if vectors == 1 else 14) + 1)
+        }
+    )
+
+
+class Walk(NamedTuple):
+    """How the left operand is read: its rows are `stride` apart, and its k are `step` apart.
+
+    The count of k is an argument, unless `loops` are given: the count and stride of each, outermost first.
+    """
+
+    memory: Memory
+    stride: int
+    step: int = 1
+    loops: tuple[tuple[int, int], ...] = ()
 
 
 def register_tile(
-    kernel: KernelWriter,
-    scalar: str,
-    weights: Memory,
-    shape: tuple[int, int, int],
-    strides: tuple[int, int],
-    prefetched: int = 0,
+    kernel: KernelWriter, scalar: str, tile: Tile, left: Walk, weights: Memory, prefetched: int = 0, pairs: bool = False
 ) -> str:
     """Defines a function that adds left × right to a tile, and gives its name.
 
-    The tile's `shape` is rows, vectors and lanes; `strides` are those of the left operand's rows and of its k.
     It is kept out of line, or the compiler would give its registers to the constants of the fused arithmetic around it.
-    At each k it prefetches `prefetched` more elements of the weights, from `ahead` on.
+    At each k it prefetches `prefetched` more elements of the weights, from `ahead` on. With `pairs`, both operands
+    have 16 bits, and each lane takes two k at once.
     """
-    (rows, vectors, lanes), (stride, step) = shape, strides
-    kind, width = vector_type(scalar, lanes), vectors * lanes
-    name = f"tile_{rows}x{vectors}_{kind}_by{stride}x{step}_{weights.space.strip('_')}_{weights.stored}_{prefetched}"
-    weight = weights._replace(name="right").load(f"k * {width} + j * {lanes}", lanes, aligned=True).converted(scalar)
-    prefetches = "\n".join(
-        f"__builtin_prefetch((const void*)(size_t)(right + ahead + k * {prefetched} + {line}), 0, 2);"
-        for line in range(0, prefetched, CACHE_LINE // BYTES[weights.stored])
-    )
+    (lanes, rows, vectors), kind, taken = tile, vector_type(scalar, tile.lanes), 1 + pairs
+    layout = "_".join(map(str, (left.stride, left.step, *(number for loop in left.loops for number in loop))))
+    spaces = "".join(f"{each.space[1:]}_{each.stored}" for each in (left.memory, weights))
+    name = f"tile_{rows}x{vectors}_{kind}{spaces}_by{layout}_{prefetched}{'_pairs' * pairs}"
 
     def each(statement: str) -> str:
         return f"{unrolled('i', rows)} {{\n{unrolled('j', vectors)} {statement}\n}}"
+
+    *outer, (count, step) = left.loops or (("depth", left.step),)
+    at = " + ".join([f"i * {left.stride}", *(f"a{n} * {gap}" for n, (_, gap) in enumerate(outer)), f"k * {step}"])
+    place = f"k * {tile.width} + j * {lanes * taken}"
+    if pairs:
+        weight = f"*({weights.space} const {kind}*)(right + {place})"
+        product = _pair_product(kernel.target, kind, f"({kind})(*({left.memory.space} const loose_int*)(left + {at}))")
+    else:
+        weight = weights._replace(name="right").load(place, lanes, aligned=True).converted(scalar).text
+        product = f"total[i][j] += left[{at}] * weights[j];"
+    prefetches = "\n".join(
+        f"__builtin_prefetch((const void*)(size_t)(right + ahead + k * {prefetched} + {line}), 0, 2);"
+        for line in range(0, prefetched * taken, CACHE_LINE // BYTES[weights.stored])
+    )
+    whole = isinstance(count, int) and count <= UNROLLED_STEPS * taken
+    loops = f"""
+        #pragma unroll{"" if whole else " 2"}
+        for (long k = 0; k < {count}; k += {taken}) {{
+            {prefetches}
+            {kind} weights[{vectors}];
+            {unrolled("j", vectors)} weights[j] = {weight};
+            {each(product)}
+        }}"""
+    if isinstance(count, int):
+        loops += f"\nright += {math.ceil(count / taken) * taken * tile.width};"
+    for number, (times, _) in reversed(list(enumerate(outer))):
+        pragma = "unroll" if number and whole and times * count <= UNROLLED_STEPS * 2 else "nounroll"
+        loops = f"#pragma {pragma}\nfor (long a{number} = 0; a{number} < {times}; a{number}++) {{\n{loops}\n}}"
 
     kept = f"((__local {kind}*)tile)[i * {vectors} + j]"
     kernel.functions.append(f"""
         {kernel.target.attributes}__attribute__((noinline))
         void {name}(
-            __local const {scalar}* left, {weights.space} const {weights.stored}* right, __local {scalar}* tile,
-            int depth, int fresh, int ahead
+            {left.memory.space} const {left.memory.stored}* left, {weights.space} const {weights.stored}* right,
+            __local {scalar}* tile, int depth, int fresh, int ahead
         ) {{
             {kind} total[{rows}][{vectors}] = {{0}};
             if (!fresh) {{
                 {each(f"total[i][j] = {kept};")}
             }}
-            #pragma unroll 2
-            for (long k = 0; k < depth; k++) {{
-                {prefetches}
-                {kind} weights[{vectors}];
-                {unrolled("j", vectors)} weights[j] = {weight};
-                {each(f"total[i][j] += left[i * {stride} + k * {step}] * weights[j];")}
-            }}
+            {loops}
             {each(f"{kept} = total[i][j];")}
         }}""")
     return name
+
+
+def _pair_product(target: Target, kind: str, pair: str) -> str:
+    if target.pair_product == "vpdpwssd":
+        return f'__asm__("vpdpwssd %2, %1, %0" : "+v"(total[i][j]) : "v"({pair}), "v"(weights[j]));'
+    return f"""{{
+        {kind} sums;
+        __asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"({pair}), "v"(weights[j]));
+        total[i][j] += sums;
+    }}"""

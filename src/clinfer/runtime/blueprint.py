@@ -9,13 +9,14 @@ from clinfer.backends.fusion import Group, fuse, stored
 from clinfer.backends.support import refusal
 from clinfer.graph import Constant, DType, Graph, Tensor
 from clinfer.kernels import Target, widest_head
-from clinfer.passes import optimise
+from clinfer.passes import optimise, shortening
 from clinfer.passes.precision import halvable
 from clinfer.runtime.describe import Work, describe
 from clinfer.runtime.memory_plan import Lifetime, MemoryPlan, plan_memory
 from clinfer.runtime.options import Options
 
-HALF = np.dtype(np.float16)
+HALF: DType = np.dtype(np.float16)
+SHORT: DType = np.dtype(np.int16)
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,16 @@ class Blueprint:
     groups: list[Group]
     work: dict[Group, Work]
     """For the groups on the device."""
-    halved: set[Tensor]
+    narrowed: dict[Tensor, DType]
+    """The tensors that are stored in fewer bits than their type has."""
     memory: MemoryPlan[Tensor]
 
+    @property
+    def halved(self) -> set[Tensor]:
+        return {tensor for tensor, dtype in self.narrowed.items() if dtype == HALF}
+
     def storage(self, tensor: Tensor) -> DType:
-        return HALF if tensor in self.halved else tensor.dtype
+        return self.narrowed.get(tensor, tensor.dtype)
 
     def nbytes(self, tensor: Tensor) -> int:
         return tensor.size * self.storage(tensor).itemsize
@@ -41,7 +47,12 @@ class Blueprint:
 
 
 def draw_up(
-    graph: Graph, options: Options, target: Target, alignment: int, fits_half: Callable[[Constant], bool]
+    graph: Graph,
+    options: Options,
+    target: Target,
+    alignment: int,
+    fits_half: Callable[[Constant], bool],
+    fits_short: Callable[[Constant], bool] = shortening.fits_short,
 ) -> Blueprint:
     across_layers = options.backends.device == "fused"
     graph = optimise(
@@ -49,13 +60,15 @@ def draw_up(
     )
     groups = fuse(graph, lambda node: refusal(node, target.doubles), across_layers)
     results = [stored(tensor) for tensor in graph.outputs.values()]
-    halved: set[Tensor] = set()
-    if options.half:
-        on_host = (tensor for group in groups if group.refusal for tensor in (*group.inputs, *group.outputs))
-        halved = halvable(graph, options.keep_fp32, fits_half) - {*graph.inputs.values(), *results, *on_host}
+    narrowed = dict.fromkeys(halvable(graph, options.keep_fp32, fits_half), HALF) if options.half else {}
+    if target.pair_product:
+        narrowed |= dict.fromkeys(shortening.shortenable(graph, fits_short), SHORT)
+    on_host = (tensor for group in groups if group.refusal for tensor in (*group.inputs, *group.outputs))
+    for tensor in (*graph.inputs.values(), *results, *on_host):
+        narrowed.pop(tensor, None)
 
     def storage(tensor: Tensor) -> DType:
-        return HALF if tensor in halved else tensor.dtype
+        return narrowed.get(tensor, tensor.dtype)
 
     work = {group: describe(group, storage) for group in groups if not group.refusal}
     born = {tensor: turn for turn, group in enumerate(groups) for tensor in group.outputs}
@@ -67,4 +80,4 @@ def draw_up(
         for tensor in (*group.inputs, *group.outputs)
         if tensor.constant is None
     }
-    return Blueprint(graph, groups, work, halved, plan_memory(lifetimes, alignment, options.reuse_tensors))
+    return Blueprint(graph, groups, work, narrowed, plan_memory(lifetimes, alignment, options.reuse_tensors))

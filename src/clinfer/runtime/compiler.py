@@ -1,6 +1,7 @@
 """Turns graphs into plans for one device, and holds what the plans share."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from clinfer.graph import Graph
 from clinfer.kernels import Target
 from clinfer.kernels.chains import Resident, Stealing
 from clinfer.opencl import Buffer, Context, Program
+from clinfer.passes.precision import fits_half
+from clinfer.passes.shortening import fits_short
 from clinfer.progress import Progress
 from clinfer.runtime.binding import build_options
 from clinfer.runtime.blueprint import Blueprint, draw_up
@@ -43,7 +46,8 @@ class Compiler:
 
     def draw_up(self, graph: Graph) -> Blueprint:
         alignment = max(self.context.device.alignment, 128)
-        return draw_up(graph, self.options, self.target, alignment, self.weights.fits_half)
+        half, short = (functools.partial(self.weights.verdict, test) for test in (fits_half, fits_short))
+        return draw_up(graph, self.options, self.target, alignment, half, short)
 
     def schedule(self, blueprint: Blueprint) -> list[Scheduled]:
         work = list(blueprint.work.values())

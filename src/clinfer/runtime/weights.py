@@ -1,5 +1,6 @@
 """Constants on the device, packed for their schedule and shared between plans."""
 
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -8,7 +9,6 @@ from clinfer.graph import Array, Constant
 from clinfer.kernels import KernelCode
 from clinfer.kernels.packing import Panels
 from clinfer.opencl import Buffer, Context, Image
-from clinfer.passes.precision import fits_half
 from clinfer.runtime.describe import Work
 
 _VERDICTS_KEPT = 1 << 14
@@ -20,7 +20,7 @@ class Weights:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._buffers: WeakValueDictionary[object, Buffer | Image] = WeakValueDictionary()
-        self._fits_half: dict[bytes, bool] = {}
+        self._verdicts: dict[object, bool] = {}
 
     def of(self, work: Work, code: KernelCode) -> list[Buffer | Image | None]:
         """For each of the kernel's inputs its buffer, or None if it is no constant."""
@@ -46,12 +46,14 @@ class Weights:
         self._context.queue.write(image, np.resize(packed, image.shape))
         return image
 
-    def fits_half(self, constant: Constant) -> bool:
-        if constant.key not in self._fits_half:
-            if len(self._fits_half) >= _VERDICTS_KEPT:
-                self._fits_half.clear()
-            self._fits_half[constant.key] = fits_half(constant)
-        return self._fits_half[constant.key]
+    def verdict(self, test: Callable[[Constant], bool], constant: Constant) -> bool:
+        """Remembered, so that planning another shape does not read the weights again."""
+        key = (test, constant.key)
+        if key not in self._verdicts:
+            if len(self._verdicts) >= _VERDICTS_KEPT:
+                self._verdicts.clear()
+            self._verdicts[key] = test(constant)
+        return self._verdicts[key]
 
     @property
     def nbytes(self) -> int:

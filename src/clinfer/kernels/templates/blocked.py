@@ -4,18 +4,18 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Index, variable
-from clinfer.kernels.loops import share, sweep
+from clinfer.kernels.loops import even_shares, share, sweep
 from clinfer.kernels.product import Product
-from clinfer.kernels.register_tile import register_tile
+from clinfer.kernels.register_tile import Tile, Walk, register_tile, tiles_for
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
-from clinfer.kernels.values import Memory
-from clinfer.kernels.varying import blocks, present, widest
+from clinfer.kernels.values import BYTES, Memory
+from clinfer.kernels.varying import blocks, divides, present, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
 
 PREFETCHED_ELEMENTS = 1 << 16
@@ -44,6 +44,10 @@ class Blocked(Schedule):
     def width(self) -> int:
         return self.lanes * self.vectors
 
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.lanes, self.rows, self.vectors)
+
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
         return cls(*_ranked(computation, target)[0])
@@ -51,8 +55,8 @@ class Blocked(Schedule):
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         _, rows, columns, depth = Product(computation).typical_sizes()
         return {
-            "tiles": _even_shares(-(-rows // self.rows)),
-            "panels": _even_shares(-(-columns // self.width)),
+            "tiles": even_shares(-(-rows // self.rows)),
+            "panels": even_shares(-(-columns // self.width)),
             "depth": [each for each in (128, 256, 512, 1024, 2048) if each < depth] + [depth],
         }
 
@@ -87,6 +91,15 @@ class Blocked(Schedule):
         return _BlockedKernel(self, kernel).write()
 
 
+class _Left(NamedTuple):
+    """How the tile at `top` gets its left operand: the code that prepares a block, the tile's first row, its start."""
+
+    walk: Walk
+    copy: str
+    first: str
+    start: str
+
+
 class _BlockedKernel:
     def __init__(self, schedule: Blocked, kernel: KernelWriter) -> None:
         self.schedule, self.kernel = schedule, kernel
@@ -99,15 +112,15 @@ class _BlockedKernel:
         self.first_row = variable("row_block", self.row_blocks) * self.height
         self.first_k = variable("chunk", self.chunks) * self.chunk
         self.panel = variable("column_block", self.column_blocks) * schedule.panels + variable("panel", schedule.panels)
-        self.left, self.right, self.tile = (
-            Memory(name, product.scalar, "__local") for name in ("left", "right", "tile")
-        )
+        self.pairs = product.takes_pairs(schedule.lanes, kernel.target) and (self.chunks == 1 or self.chunk % 2 == 0)
+        self.left = Memory("left", "short" if self.pairs else product.scalar, "__local")
+        self.right, self.tile = (Memory(name, product.scalar, "__local") for name in ("right", "tile"))
 
     def write(self) -> KernelCode:
         kernel, product, schedule, chunk = self.kernel, self.product, self.schedule, self.chunk
-        tall, width, stride = schedule.rows, schedule.width, _stride(chunk)
+        tall, width = schedule.rows, schedule.width
         if product.packable:
-            product.pack(kernel, width)
+            product.pack(kernel, width, paired_run=present(product.depth) * self.pairs)
             weights = kernel.input(product.step.inputs[1])
             start = product.packed_offset(kernel, self.batch, self.panel, self.first_k, Index())
         else:
@@ -115,7 +128,6 @@ class _BlockedKernel:
             weights, start = self.right, Index()
         whole = self.chunks == 1
         streams = whole and product.packable and chunk * self.span * product.element_bytes <= CACHED_WEIGHT_BYTES
-        kernel.share(product.scalar, "left", self.height * stride)
         kernel.share(product.scalar, "sums", tall * width if whole else self.height * self.span)
 
         # Large weights come from main memory, so each tile fetches its share of the next panel while it multiplies.
@@ -128,14 +140,14 @@ class _BlockedKernel:
         ):
             prefetched = -(-width // schedule.tiles)
             ahead = f"{product.depth * width} + top / {tall} * depth * {prefetched}"
-        shape = tall, schedule.vectors, schedule.lanes
-        multiply = register_tile(kernel, product.scalar, weights, shape, (stride, 1), prefetched)
+        walk, copy, first, operand = self._left_in_place() or self._left_copied()
+        multiply = register_tile(kernel, product.scalar, schedule.tile, walk, weights, prefetched, self.pairs)
         tile = f"""
             __local {product.scalar}* const tile = sums{"" if whole else f" + (panel * {self.height} + top) * {width}"};
-            {multiply}(left + top * {stride}, {weights.pointer(str(start))}, tile, depth, chunk == 0, {ahead});
+            {multiply}({operand}, {weights.pointer(str(start))}, tile, depth, chunk == 0, {ahead});
             #pragma nounroll
             for (int row = top; chunk == {self.chunks - 1} && row < top + {tall} && row < rows; row++) {{
-                {self._finish()}
+                {self._finish(first)}
             }}"""
         down = f"#pragma nounroll\nfor (int top = 0; top < rows; top += {tall}) {{"
         across = f"""
@@ -151,16 +163,39 @@ class _BlockedKernel:
             const int columns = {share(product.columns, self.span, "column_block")};
             for (int chunk = 0; chunk < {self.chunks}; chunk++) {{
                 const int depth = {share(product.depth, chunk, "chunk")};
-                #pragma nounroll
-                for (int row = 0; row < (rows + {tall - 1}) / {tall} * {tall}; row++) {{
-                    {self._copy_left()}
-                }}
+                {copy}
                 {chr(10).join(loops)}
                         {tile}
                     }}
                 }}
             }}"""
         return kernel.finish(body, (product.batch * self.row_blocks * self.column_blocks,))
+
+    def _left_in_place(self) -> _Left | None:
+        """None if it needs a copy. Rows that are a high power of two apart would fight over the same cache sets."""
+        product, number, tall = self.product, self.product.left_in_memory(), self.schedule.rows
+        if number is None or not isinstance(product.depth, int) or not isinstance(product.rows, int):
+            return None
+        source = self.kernel.input(number)
+        aliases = product.depth * BYTES[source.stored] % 1024 == 0
+        if source.stored != self.left.stored or product.rows < tall or aliases or (self.pairs and product.depth % 2):
+            return None
+        # The last tile overlaps the one before it, so as not to read past the end.
+        first = "top" if divides(tall, product.rows) else f"(top + {tall} > rows ? rows - {tall} : top)"
+        row = f"{self.batch * product.rows + self.first_row} + {first}"
+        return _Left(
+            Walk(source, product.depth), "", first, source.pointer(f"({row}) * {product.depth} + {self.first_k}")
+        )
+
+    def _left_copied(self) -> _Left:
+        tall, stride = self.schedule.rows, _stride(self.chunk)
+        self.kernel.share(self.left.stored, "left", self.height * stride)
+        copy = f"""
+            #pragma nounroll
+            for (int row = 0; row < (rows + {tall - 1}) / {tall} * {tall}; row++) {{
+                {self._copy_left()}
+            }}"""
+        return _Left(Walk(self.left, stride), copy, "top", f"left + top * {stride}")
 
     def _copy_left(self) -> str:
         """The copy is where windows, padding, half precision and fused operators are dealt with, once a block."""
@@ -204,11 +239,11 @@ class _BlockedKernel:
                 {sweep(self.kernel.scope(), self.product.columns, self.schedule.lanes, copy, ("filled", width))}
             }}"""
 
-    def _finish(self) -> str:
+    def _finish(self, first: str) -> str:
         width, row = self.schedule.width, variable("row", self.height)
 
         def finish(scope: Scope, at: Index) -> None:
-            total = scope.load(self.tile, variable("(row - top)", self.schedule.rows) * width + at)
+            total = scope.load(self.tile, variable(f"(row - {first})", self.schedule.rows) * width + at)
             scope.finish(self.product.result(self.batch, self.first_row + row, self.panel * width + at), total)
 
         return sweep(self.kernel.scope(), self.product.columns, self.schedule.lanes, finish, ("filled", width))
@@ -220,49 +255,30 @@ def _stride(chunk: int) -> int:
     return aligned + 16 * (aligned % 256 == 0)
 
 
-def _even_shares(count: int) -> list[int]:
-    parts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 2048)
-    return sorted({-(-count // each) for each in parts} | {min(count, few) for few in (1, 2, 4, 8)})
-
-
-def _step_cycles(lanes: int, rows: int, vectors: int, target: Target) -> float:
-    """For one k of a tile. Eight sums are needed to hide the latency, and half a vector costs over half the time."""
-    loading = (rows + vectors) * (0.6 if target.lanes == 16 else 1.4)
-    multiplying = max(rows * vectors * (1 if lanes == target.lanes else 0.6), 6, loading)
-    return multiplying + 0.1 * (rows + 2 * vectors) + 0.3
-
-
 @functools.lru_cache(maxsize=256)
 def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
     """The fields of the best blocking for each of the best register tiles, by a rough count of cycles."""
     product = Product(computation)
     batch, rows, columns, depth = product.typical_sizes()
-    registers = 16 if target.lanes == 8 else 32
-    tiles = {
-        (lanes, min(rows, tall), vectors)
-        for lanes in (target.lanes, max(target.lanes // 2, 4))
-        for vectors in (1, 2, 3, 4)
-        for tall in range(3, min((registers - vectors - 1) // vectors, 14) + 1)
-    }
 
-    def arithmetic(tile: tuple[int, int, int]) -> float:
-        return -(-rows // tile[1]) * -(-columns // (tile[0] * tile[2])) * _step_cycles(*tile, target)
+    def arithmetic(tile: Tile) -> float:
+        return -(-rows // tile.rows) * -(-columns // tile.width) * tile.step_cycles(target)
 
     def cycles(each: Blocked) -> float:
         height, span = each.tiles * each.rows, each.panels * each.width
         items = batch * -(-rows // height) * -(-columns // span)
-        item = each.tiles * each.panels * depth * _step_cycles(each.lanes, each.rows, each.vectors, target) + 300
+        item = each.tiles * each.panels * depth * each.tile.step_cycles(target) + 300
         item += (height * depth * 4 + depth * span * (3 if product.packable else 8) + height * span * 3) / target.lanes
         cached = 4 * each.depth * (height + each.width) + 4 * height * span * (each.depth < depth)
         item *= 1 + 0.1 * max(math.log2(cached / 131072), 0) + 0.02 * (cached > 32768)
         return item * (-(-items // target.compute_units) + 0.1 * (target.compute_units > 1))
 
     best = []
-    for tile in sorted(sorted(tiles), key=arithmetic)[:6]:
+    for tile in sorted(tiles_for(rows, target), key=arithmetic)[:6]:
         shares = [
             (down, across)
-            for down in _even_shares(-(-rows // tile[1]))
-            for across in _even_shares(-(-columns // (tile[0] * tile[2])))
+            for down in even_shares(-(-rows // tile.rows))
+            for across in even_shares(-(-columns // tile.width))
         ]
         for limit in (1536, 256, 32):
             blockings = sorted((Blocked(*tile, *each, min(depth, limit)) for each in shares), key=cycles)

@@ -8,7 +8,7 @@ from clinfer.kernels.computation import Computation
 from clinfer.kernels.heads import Heads
 from clinfer.kernels.index import Index, variable
 from clinfer.kernels.loops import share, sweep
-from clinfer.kernels.register_tile import register_tile
+from clinfer.kernels.register_tile import Tile, Walk, register_tile
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
@@ -86,8 +86,10 @@ class BlockedAttention(Schedule):
                 heads.result(query, at), Value(heads.normalised(mixed.text, "sum", mixed.type), "float", mixed.lanes)
             )
 
-        shape = self.rows, self.vectors, lanes
-        score, mix = (register_tile(kernel, "float", local("right"), shape, each) for each in ((depth, 1), (1, width)))
+        score, mix = (
+            register_tile(kernel, "float", Tile(lanes, self.rows, self.vectors), walk, local("right"))
+            for walk in (Walk(local("keys"), depth), Walk(local("values"), 1, width))
+        )
         kernel.share("float", "queries", self.tiles, depth, self.vectors, lanes=lanes)
         kernel.share("float", "mixed", self.tiles, width, self.vectors, lanes=lanes)
         kernel.share("float", "highest", self.tiles, self.vectors, lanes=lanes)
