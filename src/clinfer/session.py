@@ -12,15 +12,17 @@ from weakref import WeakSet
 import numpy as np
 
 from clinfer.backends.names import parse_backends
-from clinfer.errors import ClosedError, InputError, ModelError, OptionError
+from clinfer.errors import ClosedError, Error, InputError, ModelError, OptionError
 from clinfer.formats import ModelSource, load_model
 from clinfer.formats.model import Model, TensorInfo, Values
 from clinfer.opencl import Context, Device, DeviceArray
 from clinfer.progress import Progress, silent
+from clinfer.recipe import Recipe
 from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.engine import Allocate, Engine
+from clinfer.runtime.engine import Engine
 from clinfer.runtime.feeds import blamed, checked_feeds
 from clinfer.runtime.options import Options, target_for
+from clinfer.runtime.prepared import Allocate
 from clinfer.runtime.profile import Profile
 from clinfer.runtime.recording import ProfileRecorder, Recorder
 from clinfer.runtime.streaming import Pipeline
@@ -58,6 +60,10 @@ class Session:
         chain_kernels: bool = True,
         progress: Progress = silent,
     ) -> None:
+        if isinstance(model, bytearray | memoryview):
+            model = bytes(model)
+        if isinstance(backends, Iterable) and not isinstance(backends, str):
+            backends = tuple(backends)
         kept = frozenset([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
         options = Options(
             parse_backends(backends), precision == "fp16", kept, share_scratch, reuse_tensors, chain_kernels
@@ -66,6 +72,7 @@ class Session:
         _refuse(tuning not in (None, *LEVELS), f"tuning is None or one of {', '.join(LEVELS)}, not {tuning!r}")
         _refuse(tuning_budget is not None and tuning is None, "tuning_budget needs a tuning level")
         _refuse(kept and not options.half, "keep_fp32 needs precision='fp16'")
+        _refuse(not isinstance(tuning_file, str | os.PathLike | None), f"tuning_file is a path, not {tuning_file!r}")
         _refuse(isinstance(device, Context) and threads is not None, "give threads to the Context, not with one")
         if options.backends.device is None:
             for_devices = {"precision": options.half, "tuning": tuning, "tuning_file": tuning_file, "threads": threads}
@@ -78,6 +85,22 @@ class Session:
         self._model = load_model(model, signature)
         unknown = sorted(kept - {layer.name for layer in self._model.layers})
         _refuse(unknown, f"keep_fp32 names no layer of the model: {', '.join(map(repr, unknown))}")
+        self._recipe = Recipe(
+            model,
+            device,
+            tuning_file,
+            precision=precision,
+            backends=backends,
+            tuning=tuning,
+            threads=threads,
+            tuning_budget=tuning_budget,
+            keep_fp32=kept,
+            signature=signature,
+            family=family,
+            share_scratch=share_scratch,
+            reuse_tensors=reuse_tensors,
+            chain_kernels=chain_kernels,
+        )
         self._lock, self._process = threading.RLock(), os.getpid()
         self._pipelines: WeakSet[Pipeline] = WeakSet()
         self._engine: Engine | None = None
@@ -169,8 +192,12 @@ class Session:
     def _checked(self, inputs: Mapping[str, Any]) -> Values:
         self._open_engine()  # Before the lock, which a forked child may have inherited taken.
         values = checked_feeds(self._model, inputs)
-        if self._context is None and any(isinstance(value, DeviceArray) for value in values.values()):
-            raise OptionError(_NO_DEVICE)
+        for name, value in values.items():
+            if isinstance(value, DeviceArray):
+                if self._context is None:
+                    raise OptionError(_NO_DEVICE)
+                if value.buffer.handle.context != self._context.handle:
+                    raise InputError(f"the input {name!r} lies in another context than the session's")
         return values
 
     def _run(self, values: Values, allocate: Allocate | None = None, recorder: Recorder = _UNWATCHED) -> Values:
@@ -216,6 +243,33 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A session pickles as its arguments, less `progress`, and unpickles as a new session."""
+        if self._engine is None:
+            raise ClosedError(_CLOSED)
+        return _unpickled, (self._recipe,)
+
+
+class _Unopened(Session):
+    """Raises at each use what unpickling met. Raised in unpickling itself, it would hang a `multiprocessing.Pool`."""
+
+    def __init__(self, failure: Error) -> None:
+        self.failure = failure
+
+    def __getattr__(self, name: str) -> Any:
+        is_state = name.startswith("_") and not name.startswith("__")
+        raise self.failure.with_traceback(None) if is_state else AttributeError(name)
+
+    def close(self) -> None:
+        pass
+
+
+def _unpickled(recipe: Recipe) -> Session:
+    try:
+        return Session(**recipe.arguments())
+    except Error as error:
+        return _Unopened(error)
 
 
 def internals(session: Session) -> tuple[Model, Compiler | None]:

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 import pyopencl as cl
 from pyopencl import _cl
 
-from clinfer.opencl import pocl
+from clinfer.opencl import pocl, pocl_cache
 from clinfer.opencl.cache import ProgramCache
 from clinfer.opencl.device import Device
 from clinfer.opencl.driver import BuildError, Handle, calls
@@ -39,6 +39,8 @@ class Compiler:
         options = f"-w {options}".strip()  # Compilers print their count of warnings straight to the terminal.
         keys = [ProgramCache.key(self._device, source, options) for source in sources]
         with calls, self._lock:
+            if self._device.is_pocl and (new := len({key for key in keys if key not in self._programs})):
+                pocl_cache.check_room(new)
             found, missing = {}, {}
             for key, source in dict(zip(keys, sources, strict=True)).items():
                 if program := self._find(context, key, source, options):

@@ -12,6 +12,7 @@ class Resource:
 
     def __init__(self, handle: Handle, owner: "Resource | None" = None) -> None:
         self._handle = handle
+        self._parting: Handle = None
         self._dependents: WeakSet[Resource] = WeakSet()
         self._owner = owner
         if owner is not None:
@@ -30,10 +31,12 @@ class Resource:
 
     def release(self) -> None:
         """Give up the object and all that was made from it. Commands already enqueued still finish."""
+        # Should Ctrl-C strike here, this counts as released, and the object lives on for the dependents left.
+        self._parting, self._handle = self._parting if self._handle is None else self._handle, None
         for dependent in list(self._dependents):
             dependent._lose(self)
         self._dependents.clear()
-        self._handle = self._owner = None
+        self._parting = self._owner = None
 
     def _lose(self, needed: "Resource") -> None:
         self.release()

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ import numpy as np
 from clinfer.errors import UnsupportedError
 from clinfer.formats.model import Model, Part, Stage, Values, unsupported_message
 from clinfer.graph import Layer
-from clinfer.opencl import Buffer, DeviceArray
+from clinfer.opencl import DeviceArray
 from clinfer.runtime.binding import GroupTooLarge
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.plan import DevicePlan, HostPlan
+from clinfer.runtime.prepared import Allocate
 from clinfer.runtime.recording import Recorder
 
 PLANS_KEPT = 32
@@ -25,8 +26,6 @@ PARTS_KEPT = 512
 log = logging.getLogger("clinfer")
 
 Planned = tuple[Stage, DevicePlan | HostPlan]
-Allocate = Callable[[int], Buffer]
-"""Gives a buffer of at least so many bytes, for an output that stays on the device."""
 
 
 class _Plans:

@@ -7,17 +7,22 @@ import numpy as np
 
 from clinfer.errors import Error, InputError, ModelError, UnsupportedError
 from clinfer.formats.model import Model, TensorInfo, Values
+from clinfer.graph import Array
 from clinfer.opencl import DeviceArray
 
 
 def checked_feeds(model: Model, feeds: Mapping[str, Any]) -> Values:
-    if not isinstance(feeds, Mapping):
+    if type(feeds) is not dict and not isinstance(feeds, Mapping):
         raise InputError(f"inputs are a dict of name to array, not {type(feeds).__name__}; {_expected(model)}")
     values = {}
-    for info in (*model.inputs, *model.optional_inputs):
+    for info in model.inputs:
         if info.name in feeds:
             values[info.name] = _checked(info, feeds[info.name])
-    missing = [info.name for info in model.inputs if info.name not in values]
+    complete = len(values) == len(model.inputs)
+    for info in model.optional_inputs:
+        if info.name in feeds:
+            values[info.name] = _checked(info, feeds[info.name])
+    missing = () if complete else [info.name for info in model.inputs if info.name not in values]
     if missing or len(values) < len(feeds):
         problems = [f"there is no input {name!r}" for name in feeds if name not in values]
         problems += [f"the input {name!r} is missing" for name in missing]
@@ -45,31 +50,75 @@ def _spelt(dtype: object, shape: tuple[int | str, ...] | None) -> str:
 
 
 def _checked(info: TensorInfo, given: Any) -> Any:
-    if info.dtype.hasobject and not isinstance(given, np.ndarray):
+    if type(given) is np.ndarray or isinstance(given, DeviceArray):
+        value = given
+    elif info.dtype.hasobject and info.shape is None:
         return given  # A sequence or an optional.
-    value = given if isinstance(given, DeviceArray) else _as_array(info, given)
-    declared = value.shape if info.shape is None else info.shape
-    fits = value.shape == declared or (
-        len(value.shape) == len(declared)
-        and all(isinstance(want, str) or want == got for want, got in zip(declared, value.shape, strict=True))
-    )
-    if not fits or (value.dtype != info.dtype and not info.dtype.hasobject):
-        wanted, got = _spelt(info.dtype, info.shape), _spelt(value.dtype, value.shape)
-        raise InputError(f"the input {info.name!r} must be {wanted}, not {got}")
-    return value
-
-
-def _as_array(info: TensorInfo, given: Any) -> Any:
-    """Converts only where nothing that the caller meant is lost: lists, doubles, and whole numbers that fit."""
+    else:
+        value = _as_array(info, given)
+    if value.shape != info.shape and not _fits(value.shape, info.shape):
+        raise _refusal(info, value)
+    if isinstance(value, DeviceArray):
+        if value.dtype != info.dtype:
+            raise _refusal(info, value)
+        return value
+    flags = value.flags
+    if value.dtype == info.dtype and flags.c_contiguous and flags.aligned:
+        return value
     try:
-        array = np.asarray(given)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"the input {info.name!r} is no array: {error}") from error
-    if array.dtype == info.dtype:
-        return array
-    kind, wanted = array.dtype.kind, info.dtype.kind
-    if wanted == "f" and (kind == "f" or (kind in "iu" and not hasattr(given, "dtype"))):
-        return array.astype(info.dtype)
-    if wanted in "iu" and (kind in "iu" or not array.size) and np.array_equal(array.astype(info.dtype), array):
-        return array.astype(info.dtype)
-    return array
+        return _converted(info, value, typed=hasattr(given, "dtype"))
+    except MemoryError:
+        raise InputError(f"the input {info.name!r}, {_spelt(value.dtype, value.shape)}, is too large to copy") from None
+
+
+def _fits(shape: tuple[int, ...], declared: tuple[int | str, ...] | None) -> bool:
+    if declared is None:
+        return True
+    for extent, wanted in zip(shape, declared):  # noqa: B905 - `strict` is slow, and this is on every run.
+        if extent != wanted and type(wanted) is not str:
+            return False
+    return len(shape) == len(declared)
+
+
+def _refusal(info: TensorInfo, value: Array | DeviceArray, reason: str = "") -> InputError:
+    wanted, got = _spelt(info.dtype, info.shape), _spelt(value.dtype, value.shape)
+    return InputError(f"the input {info.name!r} must be {wanted}, not {got}{reason}")
+
+
+def _as_array(info: TensorInfo, given: Any) -> Array:
+    try:
+        if isinstance(given, np.ndarray) and np.ma.is_masked(given):
+            raise ValueError("some of its elements are masked")
+        return np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:  # The last is PyTorch's.
+        wanted = _spelt(info.dtype, info.shape)
+        raise InputError(
+            f"the input {info.name!r} must be {wanted}, and this {type(given).__name__} is no array: {error}"
+        ) from error
+
+
+def _converted(info: TensorInfo, array: Array, typed: bool) -> Array:
+    """A plain copy, as NumPy's sums on the host depend on the layout. Nothing that the caller meant may be lost.
+
+    An array of integers is no array of floats, since it is most often a picture that was not scaled.
+    """
+    kind, wanted = array.dtype.kind, info.dtype
+    if wanted.hasobject:  # Text, or with no shape perhaps an optional of any type.
+        if info.shape is not None and kind not in "OUST" and array.size:
+            raise _refusal(info, array)
+        return array.astype(wanted if kind in "UST" else array.dtype.newbyteorder("="), order="C")
+    if array.dtype.newbyteorder("=") == wanted or not (array.size or typed):
+        return array.astype(wanted, order="C")
+    from_floats = kind == "f" or (kind in "iu" and not typed)
+    rounds = from_floats if "float" in wanted.name else wanted.kind == "c" and (from_floats or kind == "c")
+    exact = kind in "iu" and ("int" in wanted.name or (wanted.kind == "b" and not typed))
+    if not (rounds or exact):
+        raise _refusal(info, array)
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            converted = array.astype(wanted, order="C")
+        if rounds or np.array_equal(converted, array):
+            return converted
+    except FloatingPointError:
+        pass
+    raise _refusal(info, array, f" with values beyond {wanted}")

@@ -13,7 +13,8 @@ from clinfer.errors import ClosedError
 from clinfer.formats.model import Values
 from clinfer.opencl import Buffer, Context, DeviceArray
 from clinfer.opencl.driver import calls
-from clinfer.runtime.engine import PLANS_KEPT, Allocate
+from clinfer.runtime.engine import PLANS_KEPT
+from clinfer.runtime.prepared import Allocate
 from clinfer.runtime.transfers import Transfers
 
 IN_FLIGHT = 2

@@ -1,6 +1,5 @@
-"""`Session.stream`. A CPU device that claims memory of its own takes the path of a discrete GPU."""
+"""`Session.stream`."""
 
-import dataclasses
 import gc
 import itertools
 import threading
@@ -12,7 +11,7 @@ from core.onnx_sketch import OnnxSketch, oracle
 
 import clinfer
 from clinfer import Session
-from clinfer.opencl import Buffer, Context, DeviceArray, PinnedMemory, Queue, select_device
+from clinfer.opencl import Buffer, DeviceArray, PinnedMemory, Queue
 
 WIDTH = 1024
 _m = OnnxSketch()
@@ -22,15 +21,9 @@ ROWS = [40, 40, 40, 2, 40, 2, 2, 600, 600, 40, 600, 600, 0, 0, 40]
 """Arrays that travel with their run, that are moved beside it, and that are moved in pieces."""
 
 
-@pytest.fixture(scope="module")
-def discrete():
-    with Context(dataclasses.replace(select_device("cpu"), shares_host_memory=False), cache=None) as context:
-        yield context
-
-
-@pytest.fixture(params=["cpu", "discrete", pytest.param("gpu", marks=pytest.mark.gpu)])
-def context(request, context_on, discrete):
-    return discrete if request.param == "discrete" else context_on(request.param)
+@pytest.fixture
+def context(open_session):
+    return open_session.keywords["device"]
 
 
 def item(number, rows=40):
@@ -49,7 +42,7 @@ def held(context):
     return {*threading.enumerate(), *(each for each in alive if isinstance(each, Buffer | PinnedMemory | Queue))}
 
 
-def test_results_keep_their_order_while_shapes_change_and_the_producer_reuses_its_arrays(context):
+def test_results_keep_their_order_while_shapes_change_and_the_producer_reuses_its_arrays(open_session):
     def producer():
         x, ids = np.empty((max(ROWS), WIDTH), "f4"), np.empty(1, "i8")
         for number, rows in enumerate(ROWS):
@@ -57,28 +50,28 @@ def test_results_keep_their_order_while_shapes_change_and_the_producer_reuses_it
             yield {"x": x[:rows], "ids": ids}
             x[:], ids[:] = np.nan, 99
 
-    with Session(MODEL, context) as session:
+    with open_session(MODEL) as session:
         assert list(session.stream([])) == []
         results = list(session.stream(producer()))
     for (number, rows), outputs in zip(enumerate(ROWS), results, strict=True):
         assert_answers(outputs, item(number, rows))
 
 
-def test_a_producer_may_reuse_a_device_array(context):
+def test_a_producer_may_reuse_a_device_array(open_session, context):
     def producer():
         x = DeviceArray(context.buffer(40 * WIDTH * 4), (40, WIDTH), "f4")
         for number in range(5):
             context.queue.write(x.buffer, item(number)["x"])
             yield item(number) | {"x": x}
 
-    with Session(MODEL, context) as session:
+    with open_session(MODEL) as session:
         for number, outputs in enumerate(session.stream(producer())):
             assert_answers(outputs, item(number))
 
 
-def test_it_is_lazy_and_reads_at_most_one_item_ahead(context):
+def test_it_is_lazy_and_reads_at_most_one_item_ahead(open_session, context):
     taken = []
-    with Session(MODEL, context) as session:
+    with open_session(MODEL) as session:
         stream = session.stream(taken.append(number) or item(number) for number in itertools.count())
         assert not taken
         for number, outputs in zip(range(6), stream, strict=False):
@@ -102,13 +95,13 @@ def test_an_item_is_uploaded_while_another_is_computed(discrete, monkeypatch):
 
     monkeypatch.setattr(Queue, "run", held_back)
     monkeypatch.setattr(Queue, "write", counted)
-    with Session(MODEL, discrete) as session:
+    with Session(MODEL, discrete, chain_kernels=False) as session:
         assert len(list(session.stream(map(item, range(3))))) == 3 and third_upload.is_set()
 
 
 @pytest.mark.parametrize("place", [0, 1, 4, 5])
 @pytest.mark.parametrize("fault", ["shape", "index", "producer"])
-def test_an_error_comes_at_its_place(context, place, fault):
+def test_an_error_comes_at_its_place(open_session, place, fault):
     def producer():
         for number in range(6):
             if number == place and fault == "producer":
@@ -116,7 +109,7 @@ def test_an_error_comes_at_its_place(context, place, fault):
             wrong = {"x": np.zeros(3, "f4")} if fault == "shape" else {"ids": np.array([5])}
             yield item(number) | (wrong if number == place else {})
 
-    with Session(MODEL, context) as session:
+    with open_session(MODEL) as session:
         stream = session.stream(producer())
         for number in range(place):
             assert_answers(next(stream), item(number))
@@ -127,9 +120,9 @@ def test_an_error_comes_at_its_place(context, place, fault):
 
 
 @pytest.mark.parametrize("ending", ["dropped", "closed", "in a cycle", "session closed"])
-def test_nothing_is_left_behind(context, ending):
+def test_nothing_is_left_behind(open_session, context, ending):
     before = held(context)
-    with Session(MODEL, context) as session:
+    with open_session(MODEL) as session:
         for _ in range(3):
             session.run(item(0))
         of_the_session = held(context)
@@ -153,12 +146,12 @@ def test_nothing_is_left_behind(context, ending):
         assert held(context) <= of_the_session
 
 
-def test_streams_can_feed_each_other_and_cross_host_layers(context):
+def test_streams_can_feed_each_other_and_cross_host_layers(open_session):
     m = OnnxSketch()
     x = m.feed(m.normal(8192, 2, 2), name="x")
     model = m.model(m.node("Add", m.node("Unsqueeze", m.node("Det", m.node("Neg", x)), [1, 2]), x, name="y"))
     items, expected = [{"x": m.normal(8192, 2, 2)} for _ in range(5)], oracle(model)
-    with Session(model, context) as session:
+    with open_session(model) as session:
         twice = session.stream({"x": outputs["y"]} for outputs in session.stream(items))
         for feeds, outputs in zip(items, twice, strict=True):
             assert_close(outputs["y"], expected({"x": expected(feeds)["y"]})["y"], 1e-4)
