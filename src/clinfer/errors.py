@@ -4,6 +4,10 @@
 class Error(Exception):
     """The base of every failure."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickled without calling `__init__`, whose parameters a subclass may have changed."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class ModelError(Error):
     """A model is missing, damaged or inconsistent."""
@@ -11,6 +15,10 @@ class ModelError(Error):
 
 class UnsupportedError(ModelError):
     """A valid model needs something that none of the chosen back ends offers."""
+
+
+class LimitError(ModelError):
+    """A model asks for more than the stated limits, or than the host's memory, allow."""
 
 
 class InputError(Error):

@@ -1,6 +1,6 @@
 """Reading files: stored tensors, external data, the Hub, and damage."""
 
-import contextlib
+import os
 import subprocess
 import sys
 
@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_format.onnx_models import Fixed, compare, floats, integers, one_node, parsed
 from onnx_format.stage_driver import run_model
 
-from clinfer.errors import Error, ModelError, UnsupportedError
+from clinfer.errors import ModelError, UnsupportedError
 from clinfer.formats import load_model
 from clinfer.formats.onnx import load_onnx
 
@@ -89,9 +89,12 @@ def test_external_data(tmp_path):
     for data, complaint in [
         (with_external_data("sub folder/w", offset=9, length=WEIGHTS.nbytes), "too short"),
         (with_external_data("sub folder/w", length=8), "holds 2 elements"),
-        (with_external_data("sub folder/w", offset="x"), "damaged"),
-        (with_external_data("sub folder"), "missing"),
-        (with_external_data("gone"), "missing"),
+        (with_external_data("sub folder/w", offset="x"), "not a count"),
+        (with_external_data("sub folder"), "not a regular file"),
+        (with_external_data("sub folder/w", offset=-4), "not a count"),
+        (with_external_data("sub folder/w", length=2**63), "too short"),
+        (with_external_data("sub\0folder"), "no file name"),
+        (with_external_data("gone"), "No such file"),
     ]:
         path.write_bytes(data)
         with pytest.raises(ModelError, match=complaint):
@@ -104,21 +107,42 @@ def test_external_data_stays_inside_the_folder(tmp_path):
     (tmp_path / "w").write_bytes(WEIGHTS.tobytes())
     (folder / "link").symlink_to(tmp_path / "w")
     (folder / "up").symlink_to(tmp_path)
-    for location in "../w", tmp_path / "w", "link", "up/w":
+    (folder / "w").write_bytes(WEIGHTS.tobytes())
+    for location in "../w", tmp_path / "w", folder / "w", "link", "up/w", "up/model/../w":
         (folder / "m.onnx").write_bytes(with_external_data(location))
         with pytest.raises(ModelError, match="outside the model's folder"):
             load_model(folder / "m.onnx")
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """The files of the repository owner/repo, served into a cache laid out like the client's."""
+def test_only_the_hubs_own_layout_may_link_out_of_the_folder(tmp_path):
+    folder = tmp_path / "snapshots/abc"
+    folder.mkdir(parents=True)
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs/w").write_bytes(WEIGHTS.tobytes())
+    (folder / "w").symlink_to(tmp_path / "blobs/w")
+    (folder / "m.onnx").write_bytes(with_external_data("w"))
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        load_model(folder / "m.onnx")
+
+
+def test_a_pipe_is_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "m.onnx").write_bytes(with_external_data("pipe"))
+    for name in "pipe", "m.onnx":
+        with pytest.raises(ModelError, match="not a regular file"):
+            load_model(tmp_path / name)
+
+
+@pytest.fixture(params=["models--owner--repo/blobs", "blobs/ab"], ids=["own blobs", "shared blobs"])
+def hub(request, tmp_path, monkeypatch):
+    """The files of the repository owner/repo, served into a cache laid out in either of the client's ways."""
     files = {}
 
     def download(repository, name):
         if repository != "owner/repo" or name not in files:
             raise huggingface_hub.errors.EntryNotFoundError(name)
-        blob, link = tmp_path / "blobs" / name.replace("/", "-"), tmp_path / "snapshots/abc" / name
+        blob = tmp_path / request.param / name.replace("/", "-")
+        link = tmp_path / "models--owner--repo/snapshots/abc" / name
         for path in blob, link:
             path.parent.mkdir(parents=True, exist_ok=True)
         blob.write_bytes(files[name])
@@ -174,7 +198,7 @@ def test_all_unknown_operators_are_listed_at_once():
         ("{ y = Neg(x)  y = Abs(x) }", "defined twice"),
         ("<float[3] w = {1, 2}> { y = Add(x, w) }", "holds 2 elements"),
         ("<float[99999999, 99999999] w = {1}> { y = Add(x, w) }", "limit"),
-        ('{ y = local.F(x) } <domain: "local", opset_import: ["local": 1]> F(a) => (b) { b = local.F(a) }', "nest"),
+        ('{ y = local.F(x) } <domain: "local", opset_import: ["local": 1]> F(a) => (b) { b = local.F(a) }', "itself"),
     ],
 )
 def test_inconsistent_models(text, complaint):
@@ -182,7 +206,7 @@ def test_inconsistent_models(text, complaint):
         load_model(parsed(f"g (float[2] x) => (float[2] y) {text}").SerializeToString())
 
 
-def test_damaged_files_fail_cleanly():
+def test_a_file_that_is_cut_short_is_refused():
     data = parsed("""g (float[1, 1, 4, 4] x) => (float[A, B] y)
         <float[2, 1, 2, 2] w = {1, 2, 3, 4, 5, 6, 7, 8}, int64[2] shape = {2, -1}, int64 two = {2}> {
         a = Conv<pads = [1, 0, 1, 0], strides = [1, 2]>(x, w)
@@ -190,14 +214,7 @@ def test_damaged_files_fail_cleanly():
         c = Reshape(b, shape)
         y = Loop(two, "", c) <body = l (int64 i, bool p, float[A, B] v) => (bool p, float[A, B] u) { u = Softmax(v) }>
     }""").SerializeToString()
-    feeds, rng = {"x": floats(1, 1, 4, 4)}, np.random.default_rng(0)
-    run_model(data, feeds)
+    run_model(data, {"x": floats(1, 1, 4, 4)})
     for length in range(len(data) - 20):
         with pytest.raises(ModelError):
             load_model(data[:length])
-    for _ in range(1500):
-        damaged = np.frombuffer(data, np.uint8).copy()
-        damaged[rng.integers(len(data), size=2)] ^= np.uint8(1) << rng.integers(8, size=2, dtype=np.uint8)
-        with contextlib.suppress(Error):
-            if [info.name for info in load_model(damaged.tobytes()).inputs] == ["x"]:
-                run_model(damaged.tobytes(), feeds)

@@ -194,11 +194,11 @@ def test_errors_name_the_layer():
     for operator, inputs, options, complaint in [
         ("MatMul", [X, X], {}, "cannot multiply"),
         ("Concat", [X, X], {}, "'axis' is missing"),
-        ("Relu", [X, X], {}, "not valid"),
+        ("Relu", [X, X], {}, "takes at most 1"),
         ("Relu", [X], {"outputs": 2}, "more than one output"),
         ("Resize", [X, None, Fixed([1, 2], "f")], {"mode": "lanczos"}, "not one of"),
-        ("ConstantOfShape", [Fixed([2**40, 2**40])], {}, "more than"),
-        ("Compress", [X, np.ones(20, bool)], {}, "not valid"),
+        ("ConstantOfShape", [Fixed([2**40, 2**40])], {}, "above the limit"),
+        ("Compress", [X, np.ones(20, bool)], {}, "do not fit together"),
     ]:
         model, feeds = one_node(operator, inputs, **options)
         with pytest.raises(ModelError, match=f"{operator} 'node': .*{complaint}"):

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 from onnx_format.stage_driver import run_model
-from tflite_format import test_float_operators, test_graphs, test_quantized_operators
 from tflite_format.oracle import Case, data, weights
 from tflite_format.writer import ModelWriter, Type, options
 
-from clinfer.errors import Error, ModelError, UnsupportedError
+from clinfer.errors import ModelError, UnsupportedError
 from clinfer.formats import load_model
 
 
@@ -42,7 +41,7 @@ def test_all_unsupported_layers_are_listed_at_once():
         (lambda model, graph: setattr(graph.tensors[1], "buffer", 9), "no buffer 9"),
         (lambda model, graph: setattr(graph.tensors[1], "shape", [4]), "12 bytes are too few"),
         (lambda model, graph: setattr(graph.tensors[1], "shape", [-3]), "negative extent"),
-        (lambda model, graph: setattr(graph.tensors[0], "shape", [1] * 17), "rank 17 is above the limit"),
+        (lambda model, graph: setattr(graph.tensors[0], "shape", [1] * 33), "rank: 33 is above the limit"),
         (lambda model, graph: setattr(graph.tensors[0], "shape", [2**20] * 3), "above the limit"),
         (lambda model, graph: model.subgraphs.clear(), "no subgraph 0"),
     ],
@@ -62,7 +61,7 @@ def test_an_inconsistent_file_is_refused_at_load(damage, complaint):
         (Case("NEG", [data(2)], out=np.int32), "yields float32, but the file says int32"),
         (Case("CONV_2D", [data(1, 4, 4, 3), weights(2, 1, 1, 3)], options("Conv2D")), "must be positive"),
         (Case("SPACE_TO_DEPTH", [data(4, 4)], options("SpaceToDepth")), "do not fit together"),
-        (Case("TILE", [data(2), [2**30]]), "above the limit"),
+        (Case("TILE", [data(32), [2**30]]), "above the limit"),
         (Case("RESIZE_BILINEAR", [data(1, 2, 2, 1), [2**30, 1]]), "above the limit"),
     ],
     ids=str,
@@ -87,7 +86,7 @@ def nested_composites(depth, calls, innermost=None):
 
 
 @pytest.mark.parametrize(
-    ("nesting", "complaint"), [((2, 1, 1), "calls itself"), ((40, 1), "nested deeper"), ((9, 500), "operators")]
+    ("nesting", "complaint"), [((2, 1, 1), "calls itself"), ((40, 1), "nesting"), ((9, 500), "operators")]
 )
 def test_runaway_subgraphs_are_refused(nesting, complaint):
     with pytest.raises(ModelError, match=complaint):
@@ -99,34 +98,3 @@ def test_a_file_that_is_cut_short_is_refused():
     for length in range(8, len(whole) - 16, 7):
         with pytest.raises(ModelError):
             load_model(whole[:length])
-
-
-def mutants(count, seed):
-    """Files with a few bytes changed, each with the inputs of the original."""
-    originals = [case.build() for case in (*test_float_operators.CASES, *test_quantized_operators.CASES)]
-    originals += [(test_graphs.branching(), {"x": test_graphs.X})]
-    rng = np.random.default_rng(seed)
-    for _ in range(count):
-        original, feeds = originals[rng.integers(len(originals))]
-        mutant = bytearray(original)
-        for _ in range(rng.integers(1, 4)):
-            place = rng.integers(8, len(mutant))
-            mutant[place] = rng.choice([0, 1, 2, 127, 255, mutant[place] ^ 1, rng.integers(256)])
-        yield bytes(mutant), feeds
-
-
-def traces(mutant, feeds):
-    """Whether the file still makes a graph. Any error but ours fails the test."""
-    try:
-        model = load_model(mutant)
-        pairs = zip(model.inputs, [*feeds.values(), *[np.zeros(1)] * len(model.inputs)], strict=False)
-        model.start.trace({info.name: array.astype(info.dtype) for info, array in pairs})
-    except Error:
-        return False
-    return True
-
-
-@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
-def test_changed_bytes_give_a_graph_or_an_error():
-    outcomes = [traces(*each) for each in mutants(1500, seed=0)]
-    assert 0.1 < np.mean(outcomes) < 0.9

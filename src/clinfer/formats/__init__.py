@@ -1,10 +1,10 @@
 """Model files into the graph's vocabulary. Internal."""
 
-import mmap
 import os
 from pathlib import Path
 
 from clinfer.errors import ModelError, OptionError
+from clinfer.formats.files import mapped
 from clinfer.formats.model import Model
 
 __all__ = ["ModelSource", "load_model"]
@@ -21,18 +21,9 @@ def load_model(source: ModelSource, signature: str | None = None) -> Model:
         raise ModelError(f"a model is a path, bytes or an hf:// address, not {type(source).__name__}")
     path = _download(source) if isinstance(source, str) and source.startswith(HUB_PREFIX) else Path(source)
     try:
-        return _parse(_map(path), path.parent, signature)
+        return _parse(mapped(path, "the model"), path.parent, signature)
     except ModelError as error:
         raise type(error)(f"{source}: {error}") from error
-
-
-def _map(path: Path) -> memoryview:
-    """Mapped, so that weights take no memory of their own on the way to the device."""
-    try:
-        with path.open("rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b"")
-    except OSError as error:
-        raise ModelError(f"cannot read the model: {error.strerror}") from error
 
 
 def _parse(data: memoryview, folder: Path | None, signature: str | None) -> Model:

@@ -2,9 +2,8 @@
 
 from pathlib import Path, PurePosixPath
 
-import numpy as np
-
 from clinfer.errors import ModelError
+from clinfer.formats.files import mapped
 
 __all__ = ["download"]
 
@@ -42,8 +41,8 @@ def _fetch(repository: str, name: PurePosixPath) -> Path:
 
 
 def _external_files(path: Path) -> list[PurePosixPath]:
-    if path.suffix != ".onnx" or not path.stat().st_size:
+    if path.suffix != ".onnx":
         return []
     from clinfer.formats.onnx import external_files
 
-    return list(map(PurePosixPath, external_files(np.memmap(path, mode="r").data)))
+    return list(map(PurePosixPath, external_files(mapped(path, "the model"))))

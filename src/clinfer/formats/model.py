@@ -20,6 +20,10 @@ Run = Callable[["Part", Values], None]
 """Runs a part and all that follows it, adding the results to the values."""
 
 
+class NotComputedYet(Exception):
+    """A converter needs the numbers in a tensor that this stage has yet to compute, so the stage ends before it."""
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     """An input or output as the model declares it. A free dimension is a name; an unknown rank is None."""

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from clinfer.graph.constant import SMALL, Constant
-from clinfer.graph.operators import OPERATORS, compute
+from clinfer.graph.limits import MAX_RANK, Budget, checked_shape, within
+from clinfer.graph.operators import OPERATORS, Kind, compute
 from clinfer.graph.operators.base import replaced, require
 from clinfer.graph.operators.movement import checked_indices
 from clinfer.graph.operators.reduction import identity
@@ -19,6 +20,8 @@ Operand = Tensor | float
 """A Python number takes the type of the tensor beside it."""
 
 INDEXED = ("gather", "gather_elements", "scatter")
+TABLE_COST = 8
+"""An array that is computed while tracing stays in memory, so each element counts as this many folded ones."""
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -27,11 +30,24 @@ def normal_axis(axis: int, rank: int) -> int:
 
 
 def _ints(values: Iterable[int]) -> Shape:
-    return tuple(map(int, values))
+    """One for each axis."""
+    numbers = tuple(map(int, values))
+    within(len(numbers), MAX_RANK, "rank")
+    return numbers
 
 
 def _pairs(pads: Iterable[Sequence[int]]) -> tuple[tuple[int, int], ...]:
     return tuple((int(before), int(after)) for before, after in pads)
+
+
+def _fold_cost(op: str, inputs: Sequence[Tensor], attrs: dict[str, Any], size: int) -> int:
+    """In elements of an elementwise operator. A library multiplies and adds some 64 in the time of one."""
+    if op in ("matmul", "conv"):
+        depth = inputs[0].shape[-1] if op == "matmul" else math.prod(inputs[1].shape[:-1])
+        return size * (1 + depth // 64)
+    if op == "pool":
+        return size * int(math.prod(attrs["window"]))
+    return size if OPERATORS[op].kind is Kind.MOVEMENT else max(size, inputs[0].size)
 
 
 class Builder:
@@ -40,6 +56,7 @@ class Builder:
     def __init__(self) -> None:
         self.layers: tuple[Layer, ...] = ()
         self._made: dict[object, Tensor] = {}
+        self._budget = Budget()
 
     def input(self, shape: Iterable[int], dtype: DTypeLike) -> Tensor:
         return Tensor("input", (), {}, _ints(shape), np.dtype(dtype))
@@ -47,6 +64,16 @@ class Builder:
     def constant(self, value: Constant | ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """Weights should come as a `Constant` that outlives the builder: an array is known by hashing it."""
         constant = value if isinstance(value, Constant) else Constant.of(np.asarray(value, dtype))
+        size = math.prod(constant.shape)
+        if size > SMALL and constant is not value:
+            self._budget.add_fold(TABLE_COST * size)
+        elif size > SMALL and constant.key not in self._made:
+            checked_shape(constant.shape)
+            self._budget.add_weights(constant.backing)
+            self._budget.add_fold(size)
+        return self._tensor_of(constant)
+
+    def _tensor_of(self, constant: Constant) -> Tensor:
         if constant.key not in self._made:
             self._made[constant.key] = Tensor("constant", (), {}, constant.shape, constant.dtype, (), constant)
         return self._made[constant.key]
@@ -54,8 +81,15 @@ class Builder:
     def full(self, shape: Iterable[int], value: float, dtype: DTypeLike) -> Tensor:
         return self.broadcast(self.constant(value, dtype), shape)
 
+    def arange(self, count: int, axis: int = 0, rank: int = 1) -> Tensor:
+        """0, 1, 2 … as int32, along one axis."""
+        require(0 <= count < 2**31, "an extent of {} is beyond 32-bit indexing", count)
+        steps = Constant((count,), np.dtype(np.int32), lambda: np.arange(count, dtype=np.int32), (), ("steps", count))
+        return self.along(self.constant(steps), axis, rank)
+
     def node(self, op: str, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:
         """An operator exactly as the vocabulary defines it."""
+        self._budget.add_operation(len(inputs))
         key = (op, *inputs, *attrs.values())
         if key not in self._made:
             self._made[key] = self._make(op, tuple(inputs), attrs)
@@ -63,6 +97,7 @@ class Builder:
 
     def _make(self, op: str, inputs: tuple[Tensor, ...], attrs: dict[str, Any]) -> Tensor:
         shape, dtype = OPERATORS[op].infer(*inputs, **attrs)
+        checked_shape(shape)
         if 0 in shape:
             return self.constant(np.empty(shape, dtype))
         constants = tuple(source.constant for source in inputs if source.constant is not None)
@@ -70,10 +105,11 @@ class Builder:
             if op in INDEXED and (indices := inputs[1].constant):  # Kernels check only those that come from data.
                 checked_indices(indices.array(), inputs[0].shape[attrs["axis"]])
             return Tensor(op, inputs, attrs, shape, dtype, self.layers)
+        self._budget.add_fold(_fold_cost(op, inputs, attrs, math.prod(shape)))
         if max(math.prod(shape), *(source.size for source in inputs)) <= SMALL:
             return self.constant(compute(op, attrs, dtype, *(constant.array() for constant in constants)))
         recipe = functools.partial(compute, op, attrs, dtype)
-        return self.constant(Constant(shape, dtype, recipe, constants, (op, attrs)))
+        return self._tensor_of(Constant(shape, dtype, recipe, constants, (op, attrs)))
 
     def apply(self, op: str, *operands: Operand) -> Tensor:
         """An elementwise operator, with NumPy's broadcasting."""
@@ -117,6 +153,10 @@ class Builder:
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         """Adds leading axes of extent 1."""
         return x if x.rank >= rank else self.reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+    def along(self, vector: Tensor, axis: int, rank: int) -> Tensor:
+        """Shapes a vector, or a single number, to broadcast along one axis."""
+        return self.reshape(vector, replaced((1,) * rank, normal_axis(axis, rank), vector.size) if rank else ())
 
     def transpose(self, x: Tensor, order: Iterable[int]) -> Tensor:
         order = tuple(normal_axis(axis, x.rank) for axis in order)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from clinfer.graph.builder import Builder, normal_axis
-from clinfer.graph.operators.base import replaced, require
+from clinfer.graph.operators.base import require
 from clinfer.graph.tensor import Tensor
 
 
@@ -56,18 +56,12 @@ def log_softmax(b: Builder, x: Tensor, axis: int) -> Tensor:
     return b.sub(shifted, b.apply("log", b.reduce(b.apply("exp", shifted), "sum", [axis])))
 
 
-def positions(b: Builder, x: Tensor, axis: int) -> Tensor:
-    """0, 1, 2 … along one axis of x, as int32, ready to broadcast."""
-    axis = normal_axis(axis, x.rank)
-    return b.constant(np.arange(x.shape[axis], dtype=np.int32).reshape(replaced((1,) * x.rank, axis, x.shape[axis])))
-
-
 def arg_extreme(b: Builder, x: Tensor, combiner: str, axis: int, last: bool = False) -> Tensor:
     """Where the first (or last) "max" or "min" is, as int32, with the axis kept."""
     hit = b.apply("equal", x, b.reduce(x, combiner, [axis]))
     if x.dtype.kind == "f":
         hit = b.apply("or", hit, b.apply("isnan", x))
-    places = b.where(hit, positions(b, x, axis), -1 if last else 2**31 - 1)
+    places = b.where(hit, b.arange(x.shape[axis], axis, x.rank), -1 if last else 2**31 - 1)
     return b.reduce(places, "max" if last else "min", [axis])
 
 
@@ -88,11 +82,18 @@ def tile(b: Builder, x: Tensor, repeats: Sequence[int]) -> Tensor:
     return b.reshape(b.broadcast(spread, (n for pair in pairs for n in pair)), map(math.prod, pairs))
 
 
+def checked_below(b: Builder, numbers: Tensor, count: int) -> Tensor:
+    """Whole numbers from data as int32. One outside [0, count) is an error, since each is gathered from a table."""
+    wide = b.cast(numbers, np.int64)
+    return b.gather(b.arange(count), b.where(b.apply("less", wide, 0), count, wide), 0)
+
+
 def _flat_indices(b: Builder, indices: Tensor, extents: Sequence[int]) -> Tensor:
     """Coordinates along the last axis of `indices` as one number. Gathering each from a table checks its range."""
+    require(math.prod(extents) < 2**31, "axes of {} are beyond 32-bit indexing", extents)
     flat = b.full(indices.shape[:-1], 0, np.int32)
     for axis, extent in enumerate(extents):
-        table = b.constant(np.arange(extent, dtype=np.int32) * math.prod(extents[axis + 1 :]))
+        table = b.mul(b.arange(extent), math.prod(extents[axis + 1 :]))
         term = b.gather(table, b.reshape(b.slice_axis(indices, -1, axis, axis + 1), flat.shape), 0)
         flat = b.add(flat, term) if axis else term
     return flat
@@ -103,8 +104,9 @@ def gather_nd(b: Builder, x: Tensor, indices: Tensor, batch_axes: int = 0) -> Te
     indexed = batch_axes + indices.shape[-1]
     flat = _flat_indices(b, indices, x.shape[batch_axes:indexed])
     if batch_axes:
-        starts = np.arange(math.prod(x.shape[:batch_axes]), dtype=np.int32) * math.prod(x.shape[batch_axes:indexed])
-        flat = b.add(flat, b.constant(starts.reshape(x.shape[:batch_axes] + (1,) * (flat.rank - batch_axes))))
+        require(math.prod(x.shape[:indexed]) < 2**31, "axes of {} are beyond 32-bit indexing", x.shape[:indexed])
+        starts = b.mul(b.arange(math.prod(x.shape[:batch_axes])), math.prod(x.shape[batch_axes:indexed]))
+        flat = b.add(flat, b.reshape(starts, x.shape[:batch_axes] + (1,) * (flat.rank - batch_axes)))
     return b.gather(b.reshape(x, (math.prod(x.shape[:indexed]), *x.shape[indexed:])), flat, 0)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import math
 import uuid
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -22,7 +23,7 @@ SMALL = 2048
 class Constant:
     """Two constants with the same `key` hold the same numbers."""
 
-    __slots__ = ("_array", "_compute", "_key", "_sources", "dtype", "shape")
+    __slots__ = ("_array", "_compute", "_key", "_sources", "backing", "dtype", "shape")
 
     def __init__(
         self,
@@ -35,6 +36,8 @@ class Constant:
         """`compute` gets the arrays of `sources`. `recipe` names it by its repr; without one the constant is unique."""
         self.shape = shape
         self.dtype = dtype
+        self.backing: int = max((source.backing for source in sources), default=0)
+        """The elements of the largest stored tensor that it comes from; 0 if it is made from nothing."""
         self._compute = compute
         self._sources = sources
         self._array: Array | None = None
@@ -46,8 +49,20 @@ class Constant:
     def of(cls, array: Array) -> Constant:
         """A constant that is known by its contents."""
         constant = cls.__new__(cls)
-        constant.shape, constant.dtype = array.shape, array.dtype
+        constant.shape, constant.dtype, constant.backing = array.shape, array.dtype, 0
         constant._array, constant._key, constant._sources = array, None, ()
+        return constant
+
+    @classmethod
+    def stored(cls, shape: Shape, dtype: DType, read: Callable[[], Array], held: int | None = None) -> Constant:
+        """A tensor in a file, which holds all its elements or only `held` of them.
+
+        Small numbers are known by their contents, so that equal computations are shared.
+        """
+        if math.prod(shape) <= SMALL and not dtype.hasobject:
+            return cls.of(read().copy())
+        constant = cls(shape, dtype, read)
+        constant.backing = math.prod(shape) if held is None else held
         return constant
 
     @property
@@ -61,21 +76,32 @@ class Constant:
         """The numbers. The caller must not change them."""
         if self._array is not None:
             return self._array
+        # Sources are noted first, as another thread may finish a small constant and drop them.
+        steps = self._steps()
+        readers = Counter(source for sources in steps.values() for source in sources)
         known: dict[Constant, Array] = {}
-        stack = [self]
-        while stack:
-            current = stack[-1]
-            missing = [source for source in current._sources if source._array is None and source not in known]
-            if missing:
-                stack += missing
-                continue
-            stack.pop()
-            if current not in known:
-                arrays = (known[source] if source._array is None else source._array for source in current._sources)
-                known[current] = np.asarray(current._compute(*arrays))
-                if math.prod(current.shape) <= SMALL:
-                    current._array, current._sources = known[current], ()
+        for current, sources in steps.items():
+            kept = current._array
+            known[current] = np.asarray(current._compute(*map(known.get, sources))) if kept is None else kept
+            if math.prod(current.shape) <= SMALL:
+                current._array, current._sources = known[current], ()
+            for source in sources:
+                readers[source] -= 1
+                if not readers[source]:
+                    del known[source]
         return known[self]
+
+    def _steps(self) -> dict[Constant, tuple[Constant, ...]]:
+        """It and all that it comes from, each with its sources, and those first. Not recursive, as recipes are deep."""
+        steps: dict[Constant, tuple[Constant, ...]] = {}
+        stack = [(self, False)]
+        while stack:
+            current, ready = stack.pop()
+            if ready:
+                steps[current] = current._sources
+            elif current not in steps:
+                stack += [(current, True), *((source, False) for source in reversed(current._sources))]
+        return steps
 
 
 def _digest(data: bytes) -> bytes:

@@ -74,6 +74,14 @@ class Graph:
     def __post_init__(self) -> None:
         self.nodes = ancestry(self.outputs.values())
 
+    @classmethod
+    def pruned(cls, inputs: Mapping[str, Tensor], outputs: dict[str, Tensor]) -> Graph:
+        """Without the inputs that no output needs."""
+        graph = cls({}, outputs)
+        used = set(graph.nodes)
+        graph.inputs.update((name, tensor) for name, tensor in inputs.items() if tensor in used)
+        return graph
+
     def consumers(self) -> dict[Tensor, list[Tensor]]:
         found: dict[Tensor, list[Tensor]] = {node: [] for node in self.nodes}
         for node in self.nodes:

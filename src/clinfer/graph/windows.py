@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from clinfer.graph.builder import Builder
+from clinfer.graph.limits import MAX_TABLE, within
 from clinfer.graph.operators.base import replaced, require
 from clinfer.graph.tensor import Array, Tensor
 
@@ -34,11 +35,16 @@ def window_counts(
     counts = []
     for axis, extent in enumerate(extents):
         (before, after), (low, high) = pads[axis], counted_pads[axis] if counted_pads else (0, 0)
-        taps = np.arange(window[axis]) * dilations[axis]
-        places = np.arange(-before, extent + after - taps[-1], strides[axis])[:, None] + taps
-        counts.append(((places >= -low) & (places < extent + high)).sum(axis=1))
-    table: Array = functools.reduce(np.multiply.outer, counts)[None, ..., None]
-    return table[(slice(1),) * table.ndim] if table.size and table.min() == table.max() else table
+        size, gap = window[axis], dilations[axis]
+        within(extent // strides[axis], MAX_TABLE, "the positions of its window")
+        starts = np.arange(-before, extent + after - (size - 1) * gap, strides[axis])
+        first, end = (np.clip(-((starts - edge) // gap), 0, size) for edge in (-low, extent + high))
+        counts.append(np.maximum(end - first, 0))
+    if all(each.size and each.min() == each.max() for each in counts):
+        counts = [each[:1] for each in counts]
+    within(math.prod(map(len, counts)), MAX_TABLE, "the positions of its window")
+    table: Array = functools.reduce(np.multiply.outer, counts)
+    return table[None, ..., None]
 
 
 def average_pool(

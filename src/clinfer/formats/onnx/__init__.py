@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from clinfer.errors import Error, ModelError
+from clinfer.errors import ModelError
 from clinfer.formats.model import Model
 from clinfer.formats.onnx.library import Library
 from clinfer.formats.onnx.reader import Reader
@@ -17,15 +17,7 @@ __all__ = ["external_files", "load_onnx"]
 
 def load_onnx(data: memoryview, folder: Path | None) -> Model:
     """Large weights stay views of `data`. External data is looked for in `folder`."""
-    try:
-        return _load(Message(data), folder)
-    except Error:
-        raise
-    except Exception as error:
-        raise ModelError(f"the model is damaged: {type(error).__name__}: {error}") from error
-
-
-def _load(file: Message, folder: Path | None) -> Model:
+    file = Message(data)
     require(7 in file, "this is not an ONNX or TFLite model: it holds no graph")
     reader = Reader(file, folder)
     main = reader.main(file.message(7))
@@ -50,7 +42,7 @@ def _load(file: Message, folder: Path | None) -> Model:
 def external_files(data: memoryview) -> list[str]:
     """The files that the model's tensors name. Damage is left for loading to report."""
     locations: list[str | None] = []
-    with contextlib.suppress(ModelError, IndexError):
+    with contextlib.suppress(ModelError):
         file = Message(data)
         graphs, nodes = file.messages(7), [node for function in file.messages(25) for node in function.messages(7)]
         while graphs or nodes:

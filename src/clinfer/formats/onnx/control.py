@@ -1,17 +1,24 @@
 """Loop, Scan and SequenceMap. The host counts the iterations, and the body runs like any other graph."""
 
-import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from clinfer.formats.loops import Rounds, require_change
 from clinfer.formats.model import TensorInfo
-from clinfer.formats.onnx.nodes import Node
+from clinfer.formats.onnx.nodes import Block, Node, is_random
 from clinfer.graph import Array
+from clinfer.graph.limits import (
+    MAX_ROUNDS,
+)
 from clinfer.graph.operators.base import require
 
-Body = Callable[[Sequence[Any]], list[Any]]
+
+class Body(NamedTuple):
+    run: Callable[[Sequence[Any]], list[Any]]
+    rounds: Rounds
 
 
 def _stacked(steps: Sequence[Array], info: TensorInfo, axis: int = 0) -> Array:
@@ -22,15 +29,26 @@ def _stacked(steps: Sequence[Array], info: TensorInfo, axis: int = 0) -> Array:
     return np.moveaxis(np.empty((0, *extents), info.dtype), 0, axis)
 
 
+def _depends_on_state_alone(body: Block) -> bool:
+    counter = body.inputs[0].name
+    counts = counter in body.last_reads or any(info.name == counter for info in body.outputs)
+    return not counts and not any(map(is_random, body.walk()))
+
+
 def _loop(node: Node, body: Body, limit: Array | None = None, condition: Array | None = None, *state: Any) -> list[Any]:
     require(limit is not None or condition is not None, "it has neither a count nor a condition, so it never ends")
     going = np.array(True) if condition is None else condition
     gathered = node["body"].outputs[1 + len(state) :]
-    history = []
-    for iteration in itertools.count() if limit is None else range(limit.item()):
-        if condition is not None and not going.item():
-            break
-        going, *results = body([np.array(iteration, np.int64), going, *state])
+    count = math.inf if limit is None else limit.item()
+    if condition is None:
+        body.rounds.take(int(count))
+    may_stall = condition is not None and count > MAX_ROUNDS and _depends_on_state_alone(node["body"])
+    history: list[list[Any]] = []
+    while len(history) < count and (condition is None or going.item()):
+        body.rounds.take(condition is not None)
+        going, *results = body.run([np.array(len(history), np.int64), going, *state])
+        if may_stall and going.item():
+            require_change(state, results)
         state = tuple(results[: len(state)])
         history.append(results[len(state) :])
     return [*state, *(_stacked([step[at] for step in history], info) for at, info in enumerate(gathered))]
@@ -59,9 +77,10 @@ def _scan(node: Node, body: Body, *inputs: Array) -> list[Any]:
 
 def _steps(body: Body, state: list[Array], lines: Sequence[Array]) -> tuple[list[Array], list[list[Array]]]:
     require(len({len(line) for line in lines}) == 1, "its scanned inputs differ in length")
+    body.rounds.take(len(lines[0]))
     history = []
     for step in range(len(lines[0])):
-        results = body([*state, *(line[step, ...] for line in lines)])
+        results = body.run([*state, *(line[step, ...] for line in lines)])
         state = results[: len(state)]
         history.append(results[len(state) :])
     return state, history
@@ -71,6 +90,7 @@ def _scan_batches(node: Node, body: Body, lengths: Array | None, *inputs: Array)
     """Opset 8 has a batch axis, and a length for each of its rows."""
     count = node["num_scan_inputs"]
     backwards = node.get("directions", [0] * count)
+    body.rounds.take(len(inputs[-1]))
     rows = []
     for row in range(len(inputs[-1])):
         length = inputs[-1].shape[1] if lengths is None else lengths[row]
@@ -85,7 +105,8 @@ def _scan_batches(node: Node, body: Body, lengths: Array | None, *inputs: Array)
 
 def _sequence_map(node: Node, body: Body, *inputs: list[Array] | Array) -> list[Any]:
     columns = [each if isinstance(each, list) else [each] * len(inputs[0]) for each in inputs]
-    rows = [body(arguments) for arguments in zip(*columns, strict=True)]
+    body.rounds.take(len(inputs[0]))
+    rows = [body.run(arguments) for arguments in zip(*columns, strict=True)]
     return [[row[at] for row in rows] for at in range(len(node.outputs))]
 
 

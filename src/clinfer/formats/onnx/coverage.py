@@ -5,8 +5,8 @@ from typing import NamedTuple
 import onnx
 
 from clinfer.formats.onnx.converters import CONVERTERS
-from clinfer.formats.onnx.library import drives, is_random
-from clinfer.formats.onnx.nodes import Node, qualified
+from clinfer.formats.onnx.library import drives
+from clinfer.formats.onnx.nodes import Node, is_random, qualified
 from clinfer.formats.onnx.standard import evaluator, has_body
 from clinfer.graph import Layer
 

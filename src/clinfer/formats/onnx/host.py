@@ -82,6 +82,11 @@ def _join(node: Node, sequence: list[Array]) -> list[Array]:
     return [np.stack(sequence, node["axis"]) if node.get("new_axis") else np.concatenate(sequence, node["axis"])]
 
 
+def _zip_map(node: Node, x: Array) -> list[Any]:
+    labels = node.get("classlabels_strings") or node["classlabels_int64s"]
+    return [[dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]]
+
+
 HOST_OPERATORS: dict[str, Callable[..., list[Any]]] = {
     "NonZero": _non_zero,
     "Compress": _compress,
@@ -95,6 +100,7 @@ HOST_OPERATORS: dict[str, Callable[..., list[Any]]] = {
     "SequenceLength": lambda node, sequence: [np.array(len(sequence), np.int64)],
     "SequenceInsert": _insert,
     "ConcatFromSequence": _join,
+    "ai.onnx.ml.ZipMap": _zip_map,
 }
 SEQUENCE_OPERATORS = frozenset(["SequenceConstruct", "SequenceErase", "SplitToSequence"])
 """Left to onnx.reference when the sequence was made by a loop or given by the caller."""

@@ -9,20 +9,14 @@ from clinfer.errors import UnsupportedError
 from clinfer.formats.model import HostNode, unsupported_message
 from clinfer.formats.onnx.control import LOOPS
 from clinfer.formats.onnx.converters import CONVERTERS, NEWEST_OPSET
-from clinfer.formats.onnx.converters.base import Converter, blamed
+from clinfer.formats.onnx.converters.base import Converter
 from clinfer.formats.onnx.host import HOST_OPERATORS, SEQUENCE_OPERATORS
-from clinfer.formats.onnx.nodes import Block, Node
+from clinfer.formats.onnx.nodes import Block, Node, is_random
 from clinfer.formats.onnx.reader import Reader
+from clinfer.formats.onnx.violations import explained
 from clinfer.graph import DType
 
 NO_CONVERTER = "it has no device form"
-_RANDOM = frozenset(
-    ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
-)
-
-
-def is_random(node: Node) -> bool:
-    return node.operator in _RANDOM or (node.operator == "Dropout" and any(node.inputs[2:]))
 
 
 def drives(node: Node) -> bool:
@@ -53,10 +47,11 @@ class Library:
         """The nodes that the standard defines this one by, for inputs of these types and ranks."""
         if drives(node) or is_random(node):
             return None
-        from clinfer.formats.onnx.standard import body_of
+        from clinfer.formats.onnx.standard import body_of, check_node
 
         with self._lock:
             if (node, types) not in self._bodies:
+                check_node(node, types)
                 found = body_of(node, types)
                 self._bodies[node, types] = found and self._reader.expand(node, *found)
             return self._bodies[node, types]
@@ -88,18 +83,19 @@ class Library:
             return "broadcasting along an axis ended with opset 6; convert the model to a later one"
         if self._is_known(node):
             return None
-        from clinfer.formats.onnx.standard import has_body, schema_of
+        from clinfer.formats.onnx.standard import check_node, has_body, schema_of
 
         schema = schema_of(node)
         if schema is None:
             return f"there is no such operator in version {node.version} of {node.domain or 'ai.onnx'}"
         try:
+            check_node(node)
             if not has_body(schema):
                 self.host_function(node)
         except UnsupportedError as error:
             return str(error)
         except Exception as error:
-            raise blamed(node, error) from error
+            raise explained(node, error) from error
         return None
 
     def _host_nodes(self, block: Block, fixed: set[str]) -> Iterator[HostNode]:

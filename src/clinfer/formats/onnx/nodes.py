@@ -12,6 +12,10 @@ from clinfer.formats.model import TensorInfo
 from clinfer.formats.onnx.wire import Message
 from clinfer.graph import Layer
 
+_RANDOM = frozenset(
+    ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
+)
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -49,12 +53,18 @@ class Node:
     def choice(self, name: str, default: str, options: Mapping[str, Any] | tuple[str, ...]) -> Any:
         """A text attribute, or what `options` maps it to."""
         value = self.attrs.get(name, default)
-        if value not in options:
+        if not isinstance(value, str) or value not in options:
             raise ModelError(f"its {name} is {value!r}, not one of {', '.join(options)}")
         return value if isinstance(options, tuple) else options[value]
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output] != ""
+
+    def body(self, name: str) -> Block:
+        value = self.attrs.get(name)
+        if not isinstance(value, Block):
+            raise ModelError(f"{self.layer} has no graph as its {name}")
+        return value
 
     def bodies(self) -> list[Block]:
         return [value for value in self.attrs.values() if isinstance(value, Block)]
@@ -83,3 +93,7 @@ class Block:
 
 def qualified(domain: str, op_type: str) -> str:
     return f"{domain}.{op_type}" if domain else op_type
+
+
+def is_random(node: Node) -> bool:
+    return node.operator in _RANDOM or (node.operator == "Dropout" and any(node.inputs[2:]))

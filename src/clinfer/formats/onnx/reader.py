@@ -1,6 +1,5 @@
 """Reads graphs and functions into blocks: names made unique, calls inlined, nodes sorted, constants set aside."""
 
-import heapq
 import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,16 +10,21 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ModelError
+from clinfer.formats.onnx.functions import Functions, domain_of
 from clinfer.formats.onnx.nodes import Block, Node
-from clinfer.formats.onnx.tensors import NAME, TensorReader, declared, stored
+from clinfer.formats.onnx.order import in_order
+from clinfer.formats.onnx.tensors import NAME, TensorReader, declared
 from clinfer.formats.onnx.wire import Message
 from clinfer.graph import Constant, Layer
+from clinfer.graph.limits import MAX_NESTING, MAX_NODES, MAX_REREAD, within
 from clinfer.graph.operators.base import require
 
-MAX_NODES = 200_000
-MAX_NESTING = 32
+LONGEST_PREFIX = 1000
 _FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS, _SPARSE = 1, 2, 3, 4, 5, 6, 7, 8, 11
-_LITERAL_TYPES = {"value_float": "f4", "value_int": "i8", "value_string": "O"}
+_LITERALS = {
+    **{"value_float": (_FLOAT, "f4"), "value_int": (_INT, "i8"), "value_string": (_STRING, "O")},
+    **{"value_floats": (_FLOATS, "f4"), "value_ints": (_INTS, "i8"), "value_strings": (_STRINGS, "O")},
+}
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,8 @@ class _Context:
     """Stands for every node, in the body of a standard operator."""
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 def _versions(imports: Iterable[Message]) -> dict[str, int]:
-    return {_domain(entry.text(1)): entry.integer(2) for entry in imports}
+    return {domain_of(entry.text(1)): entry.integer(2) for entry in imports}
 
 
 class Reader:
@@ -48,21 +48,26 @@ class Reader:
         self.constants: dict[str, Constant] = {}
         self.versions = _versions(model.messages(8))
         self._tensors = TensorReader(folder)
-        self._functions = {(_domain(each.text(10)), each.text(1), each.text(13)): each for each in model.messages(25)}
+        self._functions = Functions(model)
         self._serial = itertools.count()
         self._node_count = 0
+        self._reread = 0
+        self._read_before: set[Message] = set()
 
     def main(self, graph: Message) -> Block:
+        self._functions.check_expansion(graph)
         return self._graph(graph, _Context(self.versions))
 
     def expand(self, call: Node, function: Message, defaults: Mapping[str, Message]) -> Block:
         """The body of a standard operator, in place of one node."""
         context = _Context({**self.versions, call.domain: call.version}, call.scope, layer=call.layer)
+        counted = self._node_count
         nodes = self._inline(call, function, {**defaults, **call.stored_attrs}, context)
-        return Block(_needed(_sorted(nodes), call.outputs))
+        self._node_count = counted  # These nodes are not the file's.
+        return Block(in_order(nodes, call.outputs))
 
     def _define(self, names: Iterable[str], context: _Context) -> dict[str, str]:
-        require(context.depth <= MAX_NESTING, "subgraphs or functions nest more than {} deep", MAX_NESTING)
+        within(context.depth, MAX_NESTING, "the nesting of subgraphs and functions")
         suffix = f" #{next(self._serial)}" if context.depth else ""
         defined: dict[str, str] = {}
         for name in filter(None, names):
@@ -70,12 +75,24 @@ class Reader:
             defined[name] = name + suffix
         return defined
 
+    def _counted(self, owner: Message, number: int) -> list[Message]:
+        self._node_count += len(owner.chunks(number))
+        within(self._node_count, MAX_NODES, "nodes")
+        return owner.messages(number)
+
+    def _charged(self, shared: Message) -> Message:
+        """A function or its argument, which costs as much to read at each use."""
+        self._reread += len(shared.data) if shared in self._read_before else 0
+        self._read_before.add(shared)
+        within(self._reread, MAX_REREAD, "the bytes of its expanded functions")
+        return shared
+
     def _graph(self, graph: Message, context: _Context) -> Block:
         constants = {tensor.text(NAME): self._tensors.dense(tensor) for tensor in graph.messages(5)}
         constants |= {tensor.message(1).text(NAME): self._tensors.sparse(tensor) for tensor in graph.messages(15)}
         inputs, outputs = ([declared(info) for info in graph.messages(number)] for number in (11, 12))
         require(all(info.name for info in (*inputs, *outputs)), "an input or output has no name")
-        messages = graph.messages(1)
+        messages = self._counted(graph, 1)
         given = [info.name for info in inputs if info.name not in constants]
         local = self._define([*constants, *given, *(name for node in messages for name in node.texts(2))], context)
         self.constants |= {local[name]: constant for name, constant in constants.items() if name}
@@ -85,15 +102,17 @@ class Reader:
             for infos in (inputs, outputs)
         )
         results = [info.name for info in outputs]
-        nodes = _needed(_sorted(self._nodes(messages, replace(context, scope=scope))), results)
+        nodes = in_order(self._nodes(messages, replace(context, scope=scope)), results)
         own = {*local.values(), *(name for node in nodes for name in node.outputs)}
         read = dict.fromkeys([*(name for node in nodes for name in node.reads), *results])
         return Block(nodes, tuple(inputs), tuple(outputs), tuple(name for name in read if name not in own))
 
     def _inline(self, call: Node, function: Message, arguments: Mapping[str, Message], outer: _Context) -> list[Node]:
         versions = {**outer.versions, **_versions(function.messages(9))}
-        context = _Context(versions, {}, outer.depth + 1, arguments, f"{call.layer.name}/", outer.layer)
-        messages, formal = function.messages(7), function.texts(4)
+        context = _Context(
+            versions, {}, outer.depth + 1, arguments, f"{call.layer.name[-LONGEST_PREFIX:]}/", outer.layer
+        )
+        messages, formal = self._counted(function, 7), function.texts(4)
         require(len(call.inputs) <= len(formal), "{} has more inputs than its function", call.layer)
         local = self._define((name for node in messages for name in node.texts(2)), context)
         local |= dict(zip(formal, (*call.inputs, *[""] * len(formal)), strict=False))
@@ -104,15 +123,13 @@ class Reader:
         return self._nodes(messages, replace(context, scope=scope)) + _aliases(call, results)
 
     def _nodes(self, messages: Sequence[Message], context: _Context) -> list[Node]:
-        self._node_count += len(messages)
-        require(self._node_count <= MAX_NODES, "it has more than {} nodes", MAX_NODES)
         nodes = []
         for message in messages:
             node = self._node(message, context)
-            function = self._functions.get((node.domain, node.op_type, message.text(8)))
+            function = self._functions.called_by(message)
             if function is not None:
                 defaults = {attribute.text(1): attribute for attribute in function.messages(11)}
-                nodes += self._inline(node, function, {**defaults, **node.stored_attrs}, context)
+                nodes += self._inline(node, self._charged(function), {**defaults, **node.stored_attrs}, context)
             elif node.operator == "Constant":
                 self.constants[node.outputs[0]] = _literal(node)
             else:
@@ -120,14 +137,15 @@ class Reader:
         return nodes
 
     def _node(self, message: Message, context: _Context) -> Node:
-        op_type, domain, outputs = message.text(4), _domain(message.text(7)), message.texts(2)
+        op_type, domain, outputs = message.text(4), domain_of(message.text(7)), message.texts(2)
         layer = context.layer or Layer(context.prefix + (message.text(3) or next(iter(outputs), "")), op_type)
         require(outputs, "{} has no output", layer)
         stored_attrs = {}
         for attribute in message.messages(5):
             given = context.arguments.get(attribute.text(21)) if attribute.chunk(21) else attribute
             if given is not None:
-                stored_attrs[attribute.text(1)] = given
+                is_own = given is attribute or context.layer is not None
+                stored_attrs[attribute.text(1)] = given if is_own else self._charged(given)
         attrs = {name: self._attribute(attribute, context) for name, attribute in stored_attrs.items()}
         inputs = tuple(_resolve(context.scope, name, layer) for name in message.texts(1))
         results = tuple(_resolve(context.scope, name, layer) for name in outputs)
@@ -136,7 +154,8 @@ class Reader:
         if node.bodies():
             node.scope = context.scope
         if node.operator == "If":
-            for branch in node["then_branch"], node["else_branch"]:
+            for branch in node.body("then_branch"), node.body("else_branch"):
+                require(not branch.inputs, "a branch of {} has inputs", layer)
                 branch.nodes += _aliases(node, [info.name for info in branch.outputs])
         return node
 
@@ -183,39 +202,7 @@ def _literal(node: Node) -> Constant:
     ((name, value),) = node.attrs.items()
     if isinstance(value, Constant):
         return value
-    array = np.array(value, _LITERAL_TYPES[name.removesuffix("s")])
-    return stored(array.shape, array.dtype, lambda: array)
-
-
-def _sorted(nodes: list[Node]) -> list[Node]:
-    """Producers first, and otherwise in the file's order."""
-    producers = {name: position for position, node in enumerate(nodes) for name in node.outputs}
-    readers: list[list[int]] = [[] for _ in nodes]
-    waiting = [0] * len(nodes)
-    for position, node in enumerate(nodes):
-        for name in node.reads:
-            if name in producers:
-                readers[producers[name]].append(position)
-                waiting[position] += 1
-    ready = [position for position, count in enumerate(waiting) if not count]
-    order = []
-    while ready:
-        position = heapq.heappop(ready)
-        order.append(nodes[position])
-        for reader in readers[position]:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
-    for node, count in zip(nodes, waiting, strict=True):
-        require(not count, "the graph has a cycle, on which {} depends", node.layer)
-    return order
-
-
-def _needed(nodes: list[Node], results: Iterable[str]) -> list[Node]:
-    wanted = set(filter(None, results))
-    kept = []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
-            wanted.update(node.reads)
-            kept.append(node)
-    return kept[::-1]
+    kind, dtype = _LITERALS.get(name, (None, None))
+    require(node.stored_attrs[name].integer(20) == kind, "{} has no value in its attribute {!r}", node.layer, name)
+    array = np.array(value, dtype)
+    return Constant.stored(array.shape, array.dtype, lambda: array)

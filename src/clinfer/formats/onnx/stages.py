@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from clinfer.formats.model import Run, Stage, Values
-from clinfer.formats.onnx.control import LOOPS
+from clinfer.errors import LimitError
+from clinfer.formats.loops import Rounds
+from clinfer.formats.model import NotComputedYet, Run, Stage, Values
+from clinfer.formats.onnx.carried import Carried, fetch, key_of, names_in
+from clinfer.formats.onnx.control import LOOPS, Body
 from clinfer.formats.onnx.converters import TAKES_ANY_CONSTANT, TAKES_SEQUENCE
-from clinfer.formats.onnx.converters.base import HostOnly, NotComputedYet, StageBuilder, blamed
-from clinfer.formats.onnx.library import NO_CONVERTER, Library, drives, is_random
-from clinfer.formats.onnx.nodes import Block, Node
+from clinfer.formats.onnx.converters.base import HostOnly, StageBuilder
+from clinfer.formats.onnx.library import NO_CONVERTER, Library, drives
+from clinfer.formats.onnx.nodes import Block, Node, is_random
 from clinfer.formats.onnx.tensors import OBJECT, is_plain
-from clinfer.graph import Constant, Graph, Tensor
+from clinfer.formats.onnx.violations import explained
+from clinfer.graph import Array, Constant, Graph, Tensor
 from clinfer.graph.operators.base import require
 
 Frames = tuple[tuple[Block, int], ...]
 """What is left to trace: blocks with the position reached in each, the innermost last."""
 
-Carried = Constant | str | tuple["Carried", ...]
-"""How a value outlives its stage: as a constant, by its name among the run's values, or as a sequence of those."""
-
+_FLOAT = np.dtype(np.float32)
 _ON_HOST = object()
 """Stands for a value that no graph can hold."""
 
@@ -41,34 +43,17 @@ class Remainder:
     carried_keys: object = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "carried_keys", frozenset((name, _key(each)) for name, each in self.carried.items()))
+        object.__setattr__(self, "carried_keys", frozenset((name, key_of(each)) for name, each in self.carried.items()))
 
     def trace(self, values: Mapping[str, Any]) -> Stage:
-        return _Tracer(self, values).stage()
-
-
-def _key(carried: Carried) -> object:
-    if isinstance(carried, tuple):
-        return tuple(map(_key, carried))
-    return carried.key if isinstance(carried, Constant) else carried
-
-
-def _names(carried: Carried) -> list[str]:
-    if isinstance(carried, tuple):
-        return [name for each in carried for name in _names(each)]
-    return [carried] if isinstance(carried, str) else []
-
-
-def _fetch(carried: Carried, values: Values) -> Any:
-    if isinstance(carried, tuple):
-        return [_fetch(each, values) for each in carried]
-    return carried.array() if isinstance(carried, Constant) else values[carried] if carried else None
+        with np.errstate(all="ignore"):
+            return _Tracer(self, values).stage()
 
 
 def _remainder(
     library: Library, frames: Frames, outputs: Sequence[str], given: Sequence[str], live: Mapping[str, Carried]
 ) -> Remainder:
-    needs = dict.fromkeys([*given, *(name for each in live.values() for name in _names(each))])
+    needs = dict.fromkeys([*given, *(name for each in live.values() for name in names_in(each))])
     carried = {name: each for name, each in live.items() if each != name and each is not library.constants.get(name)}
     return Remainder(library, frames, tuple(outputs), tuple(needs), carried)
 
@@ -95,7 +80,7 @@ class _Tracer:
                 except HostOnly as reason:
                     return self._end_on_host(node, str(reason), (*frames, (block, position + 1)))
                 except Exception as error:
-                    raise blamed(node, error) from error
+                    raise explained(node, error, [self.known.get(name) for name in node.inputs]) from error
                 if body is not None:
                     frames += [(block, position + 1), (body, 0)]
                     break
@@ -123,8 +108,8 @@ class _Tracer:
         builder.layers = (node.layer,)
         operands = [known[name] if name in known else self._lookup(name) for name in node.inputs]
         if node.operator == "If":
-            branch: Block = node["then_branch" if builder.value(operands[0]).item() else "else_branch"]
-            return branch
+            require(len(operands) == 1 and getattr(operands[0], "size", 0) == 1, "its condition must be one value")
+            return node.body("then_branch" if builder.value(operands[0]).item() else "else_branch")
         converter = self.library.converter(node)
         results: Any
         try:
@@ -138,9 +123,11 @@ class _Tracer:
             _check_operands(node, operands)
             results = converter(builder, node, *operands)
         except HostOnly:
+            self._rehearse(node, operands)
             results = self._fold(node, operands)
             if results is None:
                 raise
+        require(not isinstance(results, list) or None not in results, "an input is missing")
         if isinstance(results, tuple):
             require(not any(node.outputs[len(results) :]), "it has more than {} outputs", len(results))
             known.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
@@ -153,6 +140,21 @@ class _Tracer:
         value = self._lookup(name)
         value = self.given[name] if value is _ON_HOST else value
         return (value.dtype, len(value.shape)) if isinstance(value, Tensor | np.ndarray) else None
+
+    def _rehearse(self, node: Node, operands: Sequence[Any]) -> None:
+        """Holds a node whose types keep it on the host to the limits, by converting it on floats of the same shapes."""
+        converter, stand_ins = self.library.converter(node), list(operands)
+        for position, name in enumerate(node.inputs):
+            value = self.given.get(name) if operands[position] is _ON_HOST else operands[position]
+            if isinstance(value, Tensor | np.ndarray) and not is_plain(value.dtype):
+                stand_ins[position] = _float_like(self.builder, value)
+        try:
+            if converter is not None:
+                converter(self.builder, node, *stand_ins)
+        except LimitError:
+            raise
+        except Exception:  # The host decides whether the node is valid.
+            return
 
     def _fold(self, node: Node, operands: Sequence[Any]) -> tuple[Tensor | None, ...] | None:
         """Computes a host node now, if all that it reads is constant."""
@@ -186,32 +188,33 @@ class _Tracer:
         def is_read(name: str) -> bool:
             return any(block.last_reads.get(name, -1) >= position for block, position in frames)
 
+        outputs = set(self.part.outputs)
         names = dict.fromkeys([*self.given, *self.part.carried, *self.known])
-        live = {name: self._carry(name) for name in names if is_read(name) or name in self.part.outputs}
+        live = {name: self._carry(name) for name in names if is_read(name) or name in outputs}
         for name in self.part.outputs:  # the shape of a finished output must not cause new plans
             if live.get(name) == name and not is_read(name) and name not in self.library.constants:
                 del live[name]
         return _remainder(self.library, frames, self.part.outputs, list(filter(is_read, produced)), live)
 
     def _graph(self) -> Graph:
-        graph = Graph({}, self.results)
-        used = set(graph.nodes)
-        graph.inputs.update((name, tensor) for name, tensor in self.builder.inputs.items() if tensor in used)
-        return graph
+        return Graph.pruned(self.builder.inputs, self.results)
 
     def _end_on_host(self, node: Node, reason: str, frames: Frames) -> Stage:
         try:
             function = self._loop(node) if node.operator in LOOPS else self._call(node)
         except Exception as error:
-            raise blamed(node, error) from error
+            raise explained(node, error) from error
         arguments = [self._carry(name) for name in node.inputs]
 
         def step(values: Values, run: Run) -> None:
+            operands = [fetch(each, values) for each in arguments]
             try:
-                results = function(values, run, [_fetch(each, values) for each in arguments])
+                with np.errstate(all="ignore"):
+                    results = function(values, run, operands)
+                require(all(map(_is_flat, results)), "it yields a sequence of sequences")
                 require(not any(node.outputs[len(results) :]), "it has more than {} outputs", len(results))
             except Exception as error:
-                raise blamed(node, error) from error
+                raise explained(node, error, operands) from error
             values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
 
         rest = self._rest(frames, node.outputs)
@@ -223,19 +226,25 @@ class _Tracer:
         return lambda values, run, arguments: function(*arguments)
 
     def _loop(self, node: Node) -> Callable[[Values, Run, list[Any]], list[Any]]:
-        body: Block = node["body"]
+        body = node.body("body")
         inputs, outputs = [info.name for info in body.inputs], [info.name for info in body.outputs]
         captured = {name: self._carry(name) for name in body.captured}
         part = _remainder(self.library, ((body, 0),), outputs, inputs, captured)
-        borrowed = [name for each in captured.values() for name in _names(each)]
+        borrowed = [name for each in captured.values() for name in names_in(each)]
 
-        def iterate(values: Values, run: Run, arguments: Sequence[Any]) -> list[Any]:
-            inner = {name: values[name] for name in borrowed} | dict(zip(inputs, arguments, strict=True))
-            run(part, inner)
-            return [inner[name] for name in outputs]
+        def loop(values: Values, run: Run, arguments: list[Any]) -> list[Any]:
+            rounds = Rounds.among(values)
+            outer = {name: values[name] for name in borrowed} | rounds.as_values()
 
-        loop = LOOPS[node.operator]
-        return lambda values, run, arguments: loop(node, functools.partial(iterate, values, run), *arguments)
+            def iterate(state: Sequence[Any]) -> list[Any]:
+                require(len(state) == len(inputs), "its body takes {} inputs, not {}", len(inputs), len(state))
+                inner = outer | dict(zip(inputs, state, strict=True))
+                run(part, inner)
+                return [inner[name] for name in outputs]
+
+            return LOOPS[node.operator](node, Body(iterate, rounds), *arguments)
+
+        return loop
 
     def _finish(self) -> Stage:
         """Outputs that no graph can hold, such as sequences, are put together by a last step."""
@@ -248,25 +257,36 @@ class _Tracer:
                 awkward[name] = carried
 
         def collect(values: Values, run: Run) -> None:
-            values.update({name: _copied(_fetch(carried, values)) for name, carried in awkward.items()})
+            values.update({name: copy.deepcopy(fetch(carried, values)) for name, carried in awkward.items()})
 
         return Stage(self._graph(), self.builder.read(), collect if awkward else None)
 
 
-def _copied(value: Any) -> Any:
-    return [each.copy() for each in value] if isinstance(value, list) else value.copy()
+def _float_like(builder: StageBuilder, value: Tensor | Array) -> Tensor:
+    """A constant stays one, so that folding is charged."""
+    if isinstance(value, Tensor) and value.constant is not None:
+        return builder.constant(Constant(value.shape, _FLOAT, _as_floats, (value.constant,)))
+    return builder.input(value.shape, _FLOAT)
 
 
-def _constant(array: np.ndarray[Any, Any]) -> Constant:
+def _as_floats(array: Array) -> Array:
+    return np.ones(array.shape, _FLOAT) if array.dtype.kind in "Oc" else array.astype(_FLOAT)
+
+
+def _is_flat(value: Any) -> bool:
+    return not isinstance(value, list) or all(isinstance(each, np.ndarray | np.generic | dict) for each in value)
+
+
+def _constant(array: Array) -> Constant | Array:
     if array.dtype == OBJECT:
         return Constant(array.shape, OBJECT, lambda: array, recipe=array.tolist())
-    return Constant.of(array)
+    return array
 
 
 def _check_operands(node: Node, operands: Sequence[Any]) -> None:
-    for operand in operands:
+    for position, operand in enumerate(operands):
         if isinstance(operand, Tensor):
             if not is_plain(operand.dtype) and (node.operator not in TAKES_ANY_CONSTANT or operand.dtype == OBJECT):
                 raise HostOnly(f"a device cannot hold {operand.dtype}")
-        elif operand is _ON_HOST or (operand is not None and node.operator not in TAKES_SEQUENCE):
+        elif operand is _ON_HOST or (operand is not None and (position or node.operator not in TAKES_SEQUENCE)):
             raise HostOnly("a device cannot hold the type of its input")

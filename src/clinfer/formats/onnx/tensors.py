@@ -1,22 +1,21 @@
 """Element types, declared inputs and outputs, and stored tensors."""
 
 import math
-import mmap
-import os
-from collections.abc import Callable
+import re
 from pathlib import Path
 
 import numpy as np
 
 from clinfer.errors import ModelError
+from clinfer.formats.files import mapped_inside
 from clinfer.formats.model import TensorInfo
 from clinfer.formats.onnx.wire import Message
 from clinfer.graph import Array, Constant, DType, Shape
-from clinfer.graph.constant import SMALL
+from clinfer.graph.limits import (
+    checked_shape,
+)
 from clinfer.graph.operators.base import require
 
-MAX_RANK = 32
-MAX_ELEMENTS = 2**34
 OBJECT = np.dtype(object)
 _NUMPY_TYPES = {
     **{1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 8: "O"},
@@ -50,7 +49,7 @@ def declared(info: Message) -> TensorInfo:
         extent.integer(1) if 1 in extent and extent.integer(1) >= 0 else extent.text(2) or f"{name}:{axis}"
         for axis, extent in enumerate(tensor.message(2).messages(1))
     )
-    require(len(extents) <= MAX_RANK, "{!r} has rank {}, and the limit is {}", name, len(extents), MAX_RANK)
+    _checked_shape(name, [extent if isinstance(extent, int) else 1 for extent in extents])
     return TensorInfo(name, extents if 2 in tensor else None, element_type(tensor.integer(1)))
 
 
@@ -58,18 +57,11 @@ def external_location(tensor: Message) -> str | None:
     return tensor.pairs(_EXTERNAL).get("location", "") if tensor.integer(_LOCATION) == 1 else None
 
 
-def stored(shape: Shape, dtype: DType, read: Callable[[], Array]) -> Constant:
-    """Small numbers are known by their contents, so that equal computations are shared."""
-    if math.prod(shape) <= SMALL and dtype != OBJECT:
-        return Constant.of(read().copy())
-    return Constant(shape, dtype, read)
-
-
 def _checked_shape(name: str, extents: list[int]) -> Shape:
-    require(len(extents) <= MAX_RANK, "tensor {!r} has rank {}, and the limit is {}", name, len(extents), MAX_RANK)
-    sane = min(extents, default=0) >= 0 and math.prod(filter(None, extents)) <= MAX_ELEMENTS
-    require(sane, "tensor {!r} declares the shape {}, and the limit is {} elements", name, extents, MAX_ELEMENTS)
-    return tuple(extents)
+    try:
+        return checked_shape(extents)
+    except ModelError as error:
+        raise type(error)(f"tensor {name!r}: {error}") from None
 
 
 class TensorReader:
@@ -96,49 +88,44 @@ class TensorReader:
             data = tensor.joined(_FLOATS if dtype.char in "fF" else _DOUBLES) if raw is None else raw
             flat = np.frombuffer(data, dtype.newbyteorder("<"), len(data) // dtype.itemsize)
         require(flat.size == math.prod(shape), "tensor {!r} of shape {} holds {} elements", name, shape, flat.size)
-        return stored(shape, dtype, lambda: flat.astype(dtype, copy=False).view(dtype).reshape(shape))
+        return Constant.stored(shape, dtype, lambda: flat.astype(dtype, copy=False).view(dtype).reshape(shape))
 
     def sparse(self, tensor: Message) -> Constant:
         name = tensor.message(1).text(NAME)
         values, places = self.dense(tensor.message(1)).array(), self.dense(tensor.message(2)).array()
         shape = _checked_shape(name, tensor.integers(3))
-        flat = np.ravel_multi_index(tuple(places.T), shape) if places.ndim == 2 else places
-        fits = flat.shape == values.shape and flat.dtype.kind == "i" and ((flat >= 0) & (flat < math.prod(shape))).all()
-        require(fits, "the indices of sparse tensor {!r} do not fit it", name)
+        complaint = "the indices of sparse tensor {!r} do not fit it"
+        require(places.dtype.kind == "i" and values.ndim == 1, complaint, name)
+        require(places.shape in (values.shape, (len(values), len(shape))), complaint, name)
+        extents = shape if places.ndim == 2 else math.prod(shape)
+        require(((places >= 0) & (places < extents)).all(), complaint, name)
+        steps = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.int64)
+        flat = places @ steps if places.ndim == 2 else places
 
         def filled() -> Array:
             array = np.zeros(shape, values.dtype)
             array.flat[flat] = values
             return array
 
-        return stored(shape, values.dtype, filled)
+        return Constant.stored(shape, values.dtype, filled, values.size)
 
     def _external(self, tensor: Message) -> memoryview:
         entries = tensor.pairs(_EXTERNAL)
-        location = entries.get("location", "")
-        if location not in self._files:
-            self._files[location] = self._map(location)
-        file = self._files[location]
-        start = int(entries.get("offset", 0))
-        end = start + int(entries["length"]) if "length" in entries else len(file)
-        require(0 <= start <= end <= len(file), "{!r} is too short to hold tensor {!r}", location, tensor.text(NAME))
-        return file[start:end]
-
-    def _map(self, location: str) -> memoryview:
+        name, location = tensor.text(NAME), entries.get("location", "")
         if self._folder is None:
             raise ModelError(f"its weights are in the file {location!r}, so it must be opened by its path")
-        path, folder = Path(os.path.realpath(self._folder / location)), self._folder.resolve()
-        # Hugging Face's cache links each file of REPOSITORY/snapshots/... into REPOSITORY/blobs.
-        blobs = [parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots"]
-        named_inside = Path(os.path.normpath(folder / location)).is_relative_to(folder)
-        inside = named_inside and (path.is_relative_to(folder) or path.parent in blobs)
-        require(inside, "its external data {!r} lies outside the model's folder", location)
-        try:
-            require(path.is_file(), "its external data file {!r} is missing", location)
-            with path.open("rb") as file:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b"")
-        except OSError as error:
-            raise ModelError(f"cannot read its external data {location!r}: {error.strerror}") from error
+        if location not in self._files:
+            self._files[location] = mapped_inside(self._folder, location)
+        file = self._files[location]
+        for key in "offset", "length":
+            stated = entries.get(key, "0")
+            require(
+                re.fullmatch("[0-9]{1,20}", stated), "the {} of tensor {!r} is {!r}, not a count", key, name, stated
+            )
+        start = int(entries.get("offset", 0))
+        end = start + int(entries["length"]) if "length" in entries else len(file)
+        require(start <= end <= len(file), "{!r} is too short to hold tensor {!r}", location, name)
+        return file[start:end]
 
 
 def _narrow(tensor: Message, shape: Shape, dtype: DType, raw: memoryview | None) -> Constant:
@@ -156,4 +143,4 @@ def _narrow(tensor: Message, shape: Shape, dtype: DType, raw: memoryview | None)
 
     held = len(tensor.data if raw is None else raw)
     require(4 * held >= math.prod(shape), "tensor {!r} is too short for its shape {}", tensor.text(NAME), shape)
-    return stored(shape, dtype, unpacked)
+    return Constant.stored(shape, dtype, unpacked)

@@ -11,12 +11,15 @@ from typing import Any
 from clinfer.errors import ModelError
 
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
+_CUT_SHORT = "this is not an ONNX or TFLite model, or it is cut short or damaged"
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
     """The number as a signed 64-bit one, and the position after it."""
     value = 0
     for shift in range(0, 70, 7):
+        if at == len(data):
+            raise ModelError(_CUT_SHORT)
         byte = data[at]
         at += 1
         value |= (byte & 0x7F) << shift
@@ -51,7 +54,7 @@ class Message:
                     value, at = data[at : at + value], at + value
                 self.fields.setdefault(tag >> 3, []).append(value)
         except IndexError:
-            raise ModelError("this is not an ONNX or TFLite model, or it is cut short or damaged") from None
+            raise ModelError(_CUT_SHORT) from None
 
     def __contains__(self, number: int) -> bool:
         return number in self.fields

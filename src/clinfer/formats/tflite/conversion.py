@@ -1,41 +1,42 @@
 """Converts one operator, and folds those that depend on constants alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
 from clinfer.errors import InputError, ModelError
+from clinfer.formats.blame import blamed
+from clinfer.formats.model import NotComputedYet
 from clinfer.formats.tflite.converters import CONVERTERS
 from clinfer.formats.tflite.node import Node
-from clinfer.formats.tflite.structure import Slot, Subgraph, checked_shape
+from clinfer.formats.tflite.structure import Slot, Subgraph
 from clinfer.graph import Array, Builder, Layer, Tensor
 from clinfer.graph.operators.base import require
 
 
 @contextmanager
-def blaming(layer: Layer) -> Iterator[None]:
-    """Names the layer. Converters take a valid file for granted, so Python's own complaints mean an invalid one."""
+def blaming(layer: Layer, operands: Iterable[object]) -> Iterator[None]:
+    """`operands` is only gone through if there is a failure."""
     try:
         with np.errstate(all="ignore"):
             yield
-    except (ModelError, InputError) as error:
-        raise type(error)(f"{layer}: {error}") from error
-    except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
-        raise ModelError(f"{layer}: its inputs and options do not fit together ({error})") from error
+    except NotComputedYet:
+        raise
+    except Exception as error:
+        raise blamed(layer, error, operands) from error
 
 
 def convert(node: Node) -> dict[Slot, Tensor]:
     layer, slots = node.operator.layer, node.operator.outputs
     node.b.layers = (layer,)
-    with blaming(layer):
+    with blaming(layer, (slot and node.tensor_of(slot) for slot in node.operator.inputs)):
         result = CONVERTERS[layer.operator](node)
         tensors = [result] if isinstance(result, Tensor) else result
         require(len(tensors) == len(slots), "it yields {} results, not {}", len(tensors), len(slots))
         for slot, tensor in zip(slots, tensors, strict=True):
             require(tensor.dtype == slot.dtype, "it yields {}, but the file says {}", tensor.dtype, slot.dtype)
-            checked_shape(tensor.shape)
             tensor.quantization = slot.quantization
     return dict(zip(slots, tensors, strict=True))
 

@@ -4,8 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.formats.tflite.structure import MAX_STATED_EXTENT, Operator, Slot, checked_shape
+from clinfer.formats.tflite.structure import Operator, Slot
 from clinfer.graph import Array
+from clinfer.graph.limits import (
+    MAX_PARAMETER,
+    checked_shape,
+    within,
+)
 from clinfer.graph.operators.base import require
 
 
@@ -17,7 +22,8 @@ def _overlaps(box: Array, boxes: Array) -> Array:
 
 
 def _padded(values: Any, length: int) -> Array:
-    padded = np.zeros(checked_shape((length, *np.shape(values)[1:]), MAX_STATED_EXTENT))
+    within(length, MAX_PARAMETER, "its detections")
+    padded = np.zeros(checked_shape((length, *np.shape(values)[1:])))
     padded[: len(values)] = values
     return padded
 

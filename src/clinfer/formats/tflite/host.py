@@ -5,28 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.errors import ModelError
+from clinfer.formats.loops import Rounds, require_change
 from clinfer.formats.tflite.detection import detection_post_process, non_max_suppression
 from clinfer.formats.tflite.structure import Operator
 from clinfer.graph import Array
-
-MAX_ITERATIONS = 1_000_000
+from clinfer.graph.operators.base import require
 
 Call = Callable[[Sequence[Array]], list[Array]]
 
 
-def _if(then: Call, otherwise: Call, inputs: list[Array]) -> list[Array]:
-    return (then if inputs[0].item() else otherwise)(inputs[1:])
+def _holds(condition: Sequence[Array]) -> bool:
+    require(len(condition) == 1 and condition[0].size == 1, "its condition must be one value")
+    return bool(condition[0].item())
 
 
-def _while(condition: Call, body: Call, state: list[Array]) -> list[Array]:
-    for _ in range(MAX_ITERATIONS):
-        if not condition(state)[0].item():
-            return state
+def _if(then: Call, otherwise: Call, inputs: list[Array], rounds: Rounds) -> list[Array]:
+    return (then if _holds(inputs[:1]) else otherwise)(inputs[1:])
+
+
+def _while(condition: Call, body: Call, state: list[Array], rounds: Rounds) -> list[Array]:
+    while _holds(condition(state)):
+        rounds.take()
         state, previous = body(state), state
-        if all(map(np.array_equal, state, previous)):
-            raise ModelError("the loop would never end: its body changes nothing")
-    raise ModelError(f"the loop has not ended after {MAX_ITERATIONS:,} rounds, the limit")
+        require_change(previous, state)
+    return state
 
 
 def _unique(operator: Operator, inputs: list[Array]) -> list[Array]:

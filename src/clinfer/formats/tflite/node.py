@@ -6,8 +6,13 @@ from typing import Any
 
 from clinfer.errors import ModelError
 from clinfer.formats.tflite.quantization import dequantize, quantize
-from clinfer.formats.tflite.structure import MAX_STATED_EXTENT, Operator, Slot, checked_shape
+from clinfer.formats.tflite.structure import Operator, Slot
 from clinfer.graph import Array, Builder, Quantization, Shape, Tensor
+from clinfer.graph.limits import (
+    MAX_PARAMETER,
+    checked_shape,
+    within,
+)
 from clinfer.graph.operators.base import require
 
 
@@ -50,7 +55,7 @@ class Node:
 
     def ints(self, index: int) -> list[int]:
         require(self[index].dtype.kind in "iu", "input {} is {}, not integers", index, self[index].dtype)
-        require(self[index].size <= 2**16, "input {} is too long", index)
+        within(self[index].size, MAX_PARAMETER, "the elements of a parameter")
         return [*self.array(index).ravel().tolist()]
 
     def integer(self, index: int) -> int:
@@ -58,7 +63,7 @@ class Node:
         return self.ints(index)[0]
 
     def shape(self, index: int) -> Shape:
-        return checked_shape(self.ints(index), MAX_STATED_EXTENT)
+        return checked_shape(self.ints(index))
 
     def pairs(self, index: int) -> list[tuple[int, int]]:
         amounts = self.ints(index)

@@ -6,7 +6,8 @@ from typing import Any
 import tflite
 from flatbuffers import flexbuffers
 
-from clinfer.formats.tflite.tensors import vector
+from clinfer.formats.tflite.fields import vector
+from clinfer.graph.operators.base import require
 
 _BUILTIN = {code: name for name, code in vars(tflite.BuiltinOptions).items() if name.endswith("Options")}
 _BUILTIN_2 = {code: name for name, code in vars(tflite.BuiltinOptions2).items() if name.endswith("Options")}
@@ -25,6 +26,7 @@ _FLEXIBLE = ("TFLite_Detection_PostProcess", "AveragePool3D", "MaxPool3D")
 def read_options(operator: Any, name: str) -> dict[str, Any]:
     if name in _STRUCTS:
         fields = _STRUCTS[name]
+        require(len(_custom(operator)) >= 4 * len(fields), "the options of {} are cut short", name)
         options = dict(zip(fields, struct.unpack_from(f"<{len(fields)}i", _custom(operator)), strict=True))
         return options | {"Padding": options["Padding"] - 1}
     if name in _FLEXIBLE:

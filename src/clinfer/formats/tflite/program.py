@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from clinfer.formats.model import Run, Stage, Values
+from clinfer.formats.loops import Rounds
+from clinfer.formats.model import NotComputedYet, Run, Stage, Values
 from clinfer.formats.tflite.conversion import blaming, convert, folded
 from clinfer.formats.tflite.host import CONTROL_FLOW, HOST_OPERATORS
 from clinfer.formats.tflite.node import Node
@@ -41,26 +43,37 @@ class Program:
             else:
                 self.names[slot] = name
         self.results = set(entry.outputs.values())
-        prefix = "#" * (1 + max((name.count("#") for name in (*entry.inputs, *entry.outputs)), default=0))
-        self.names = {slot: f"{prefix}{number}" for number, slot in enumerate(self.written_at)} | self.names
-        self.start = Remainder(self, 0)
+        taken = {*entry.inputs, *entry.outputs}
+        spare = (name for number in itertools.count() if (name := f"#{number}") not in taken)
+        self.names = dict(zip(self.written_at, spare, strict=False)) | self.names
+        self.start = Remainder(self, 0, self.still_needed(entry.inputs.values(), 0))
 
-    def call(self, run: Run, arguments: Sequence[Array]) -> list[Array]:
+    def still_needed(self, slots: Iterable[Slot], place: int) -> tuple[Slot, ...]:
+        return tuple(slot for slot in slots if self.last_read.get(slot, -1) >= place)
+
+    def call(self, run: Run, rounds: Rounds, arguments: Sequence[Array]) -> list[Array]:
         given, declared = [each.dtype for each in arguments], [slot.dtype for slot in self.entry.inputs.values()]
         require(given == declared, "its subgraph takes {}, not {}", [*map(str, declared)], [*map(str, given)])
-        values = dict(zip(self.entry.inputs, arguments, strict=True))
+        values = dict(zip(self.entry.inputs, arguments, strict=True)) | rounds.as_values()
         run(self.start, values)
         return [values[name] for name in self.entry.outputs]
 
     def host_step(self, operator: Operator, values: Values, run: Run) -> None:
         slots = filter(None, operator.inputs)
         arrays = [slot.constant.array() if slot.constant else values[self.names[slot]] for slot in slots]
-        with blaming(operator.layer):
+        with blaming(operator.layer, arrays):
             if operator.layer.operator in CONTROL_FLOW:
-                calls = (functools.partial(self.called[each].call, run) for each in operator.subgraphs)
-                results = CONTROL_FLOW[operator.layer.operator](*calls, arrays)
+                rounds = Rounds.among(values)
+                calls = (functools.partial(self.called[each].call, run, rounds) for each in operator.subgraphs)
+                results = CONTROL_FLOW[operator.layer.operator](*calls, arrays, rounds)
             else:
                 results = HOST_OPERATORS[operator.layer.operator](operator, arrays)
+            require(
+                len(results) == len(operator.outputs),
+                "it yields {} results, not {}",
+                len(results),
+                len(operator.outputs),
+            )
             for slot, result in zip(operator.outputs, results, strict=True):
                 values[self.names[slot]] = np.asarray(result, slot.dtype)
 
@@ -70,22 +83,18 @@ def by_position(subgraph: Subgraph) -> Entry:
     return Entry(subgraph, inputs, {f"result{place}": slot for place, slot in enumerate(subgraph.outputs)})
 
 
-class _NotYetComputed(Exception):
-    """A converter asked for the numbers of a tensor that this stage computes."""
-
-
 @dataclass(frozen=True)
 class Remainder:
     """A program from the operator at `start` on."""
 
     program: Program
     start: int
+    given: tuple[Slot, ...] = field(compare=False)
+    """What was written before `start` and is read from there on."""
 
     @functools.cached_property
     def _live(self) -> dict[str, Slot]:
-        program = self.program
-        read_later = (slot for slot, place in program.last_read.items() if place >= self.start)
-        return {program.names[s]: s for s in read_later if program.written_at.get(s, self.start) < self.start}
+        return {self.program.names[slot]: slot for slot in self.given}
 
     @property
     def needs(self) -> Sequence[str]:
@@ -97,25 +106,29 @@ class Remainder:
             operator = program.operators[place]
             if operator.layer.operator in HOST_OPERATORS or operator.layer.operator in CONTROL_FLOW:
                 step: Callable[[Values, Run], None] = functools.partial(program.host_step, operator)
-                rest = Remainder(program, place + 1) if place + 1 < len(program.operators) or program.aliases else None
+                rest = self._from(place + 1) if place + 1 < len(program.operators) or program.aliases else None
                 return Stage(self._graph(trace, place, {}), frozenset(trace.read), step, operator.layer, rest)
             try:
                 trace.convert(operator)
-            except _NotYetComputed:
-                return Stage(self._graph(trace, place, {}), frozenset(trace.read), rest=Remainder(program, place))
+            except NotComputedYet:
+                return Stage(self._graph(trace, place, {}), frozenset(trace.read), rest=self._from(place))
         return Stage(self._graph(trace, len(program.operators), program.aliases), frozenset(trace.read))
+
+    def _written(self, end: int) -> list[Slot]:
+        return [slot for operator in self.program.operators[self.start : end] for slot in operator.outputs]
+
+    def _from(self, place: int) -> Remainder:
+        return Remainder(self.program, place, self.program.still_needed([*self.given, *self._written(place)], place))
 
     def _graph(self, trace: _Trace, end: int, aliases: Mapping[str, Slot]) -> Graph:
         program = self.program
-        written = (slot for operator in program.operators[self.start : end] for slot in operator.outputs)
-        wanted = (slot for slot in written if slot in program.results or program.last_read.get(slot, -1) >= end)
+        wanted = (
+            slot for slot in self._written(end) if slot in program.results or program.last_read.get(slot, -1) >= end
+        )
         outputs = {program.names[slot]: slot for slot in wanted} | dict(aliases)
         if end == len(program.operators):
             outputs = {name: outputs[name] for name in program.entry.outputs if name in outputs}
-        graph = Graph({}, {name: trace.tensor_of(slot) for name, slot in outputs.items()})
-        used = set(graph.nodes)
-        graph.inputs.update((name, tensor) for name, tensor in trace.inputs.items() if tensor in used)
-        return graph
+        return Graph.pruned(trace.inputs, {name: trace.tensor_of(slot) for name, slot in outputs.items()})
 
 
 class _Trace:
@@ -143,6 +156,6 @@ class _Trace:
         if constant is not None:
             return constant.array()
         if slot not in self._names:
-            raise _NotYetComputed
+            raise NotComputedYet
         self.read.add(self._names[slot])
         return np.asarray(self._values[self._names[slot]])

@@ -4,16 +4,23 @@ import itertools
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tflite
 
 from clinfer.errors import ModelError, OptionError
+from clinfer.formats.tflite.fields import text, vector
 from clinfer.formats.tflite.options import read_options
-from clinfer.formats.tflite.structure import MAX_NESTING, MAX_OPERATORS, Entry, Operator, Slot, Subgraph
-from clinfer.formats.tflite.tensors import as_signed, read_slot, text, vector, without_blocks
+from clinfer.formats.tflite.structure import Entry, Operator, Slot, Subgraph
+from clinfer.formats.tflite.tensors import as_signed, read_slot, without_blocks
 from clinfer.graph import Constant, Layer
+from clinfer.graph.limits import (
+    MAX_NESTING,
+    MAX_NODES,
+    MAX_REREAD,
+    within,
+)
 from clinfer.graph.operators.base import require
 
 _BUILTIN_NAMES = {code: name for name, code in vars(tflite.BuiltinOperator).items() if name.isupper()}
@@ -37,17 +44,26 @@ def read_entry(data: memoryview, signature: str | None) -> Entry:
         raise ModelError(f"the TFLite file is damaged or cut short ({error})") from error
 
 
+class _Calls(NamedTuple):
+    """What running a subgraph amounts to, with each subgraph that it calls counted at each call."""
+
+    operators: int
+    depth: int
+
+
 class _Reader:
     def __init__(self, data: memoryview) -> None:
         self._data = data
         self._model = tflite.Model.GetRootAs(data)
         self._subgraphs: dict[int, Subgraph] = {}
         self._slots: dict[tuple[int, int], Slot] = {}
+        self._calls: dict[Subgraph, _Calls] = {}
         self._operator_count = 0
-        self._operator_names = [_operator_name(code) for code in self._tables(self._model, "OperatorCodes")]
+        self._reread = -len(data)
+        self._operator_names = [self._operator_name(code) for code in self._tables(self._model, "OperatorCodes")]
 
     def entry(self, signature: str | None) -> Entry:
-        signatures = {text(each.SignatureKey()): each for each in self._tables(self._model, "SignatureDefs")}
+        signatures = {self._text(each.SignatureKey()): each for each in self._tables(self._model, "SignatureDefs")}
         if signature is not None and signature not in signatures:
             listed = ", ".join(map(repr, signatures)) or "none"
             raise OptionError(f"the model has no signature {signature!r}; it has {listed}")
@@ -64,7 +80,7 @@ class _Reader:
         """In the subgraph's order, as the signature's is alphabetical."""
         places = {slot: place for place, slot in enumerate(slots)}
         pairs = [
-            (text(each.Name()), self._slot(signature.SubgraphIndex(), each.TensorIndex()))
+            (self._text(each.Name()), self._slot(signature.SubgraphIndex(), each.TensorIndex()))
             for each in self._tables(signature, side)
         ]
         require(all(slot in places for _, slot in pairs), "the signature's {} are not the graph's", side.lower())
@@ -73,36 +89,62 @@ class _Reader:
     def _tables(self, owner: Any, field: str) -> list[Any]:
         count = getattr(owner, f"{field}Length")()
         require(count <= len(self._data) // 4, "the file is too short for its {} {}", count, field)
-        require(count <= MAX_OPERATORS, "{} {} are above the limit of {}", count, field, MAX_OPERATORS)
+        within(count, MAX_NODES, field)
         return [getattr(owner, field)(index) for index in range(count)]
+
+    def _charge(self, nbytes: int) -> None:
+        """Any number of tables can point at one vector, so a file can describe far more than it holds."""
+        self._reread += nbytes
+        within(self._reread, MAX_REREAD, "the bytes that its tables share")
+
+    def _indices(self, table: Any, field: str) -> tuple[int, ...]:
+        self._charge(4 * getattr(table, f"{field}Length")())
+        return vector(table, field)
+
+    def _text(self, raw: bytes | None) -> str:
+        self._charge(len(raw or b""))
+        return text(raw)
 
     def _subgraph(self, index: int, callers: tuple[int, ...]) -> Subgraph:
         require(0 <= index < self._model.SubgraphsLength(), "there is no subgraph {}", index)
         require(index not in callers, "subgraph {} calls itself", index)
-        require(len(callers) < MAX_NESTING, "subgraphs are nested deeper than the limit of {}", MAX_NESTING)
+        within(len(callers), MAX_NESTING, "the nesting of subgraphs")
         if index not in self._subgraphs:
             table = self._model.Subgraphs(index)
-            inputs = tuple(self._slot(index, each) for each in vector(table, "Inputs"))
-            outputs = tuple(self._slot(index, each) for each in vector(table, "Outputs"))
+            inputs = tuple(self._slot(index, each) for each in self._indices(table, "Inputs"))
+            outputs = tuple(self._slot(index, each) for each in self._indices(table, "Outputs"))
             for slot in inputs:
                 slot.constant, slot.is_state = None, False
             operators = [self._operator(each, (*callers, index)) for each in self._tables(table, "Operators")]
-            inlined = (each.subgraphs[0] for each in operators if each.layer.operator == _COMPOSITE)
+            inlined = [each.subgraphs[0] for each in operators if each.layer.operator == _COMPOSITE]
             self._operator_count += len(operators) + sum(len(body.operators) for body in inlined)
-            require(self._operator_count <= MAX_OPERATORS, "it has over {} operators, the limit", MAX_OPERATORS)
+            within(self._operator_count, MAX_NODES, "operators")
+            called = [self._calls[body] for each in operators for body in each.subgraphs]
+            calls = _Calls(
+                len(operators) + sum(each.operators for each in called),
+                max((1 + each.depth for each in called), default=0),
+            )
+            within(calls.operators, MAX_NODES, "operators, with subgraphs expanded")
+            within(calls.depth, MAX_NESTING, "the nesting of subgraphs")
+            for body in inlined:
+                self._charge(4 * sum(len(each.inputs) + len(each.outputs) for each in body.operators))
             expanded = (_inlined(each) if each.layer.operator == _COMPOSITE else [each] for each in operators)
             self._subgraphs[index] = Subgraph(inputs, outputs, tuple(itertools.chain.from_iterable(expanded)))
+            self._calls[self._subgraphs[index]] = calls
             _check_order(self._subgraphs[index])
         return self._subgraphs[index]
 
     def _operator(self, table: Any, path: tuple[int, ...]) -> Operator:
         require(table.OpcodeIndex() < len(self._operator_names), "there is no operator code {}", table.OpcodeIndex())
         name = self._operator_names[table.OpcodeIndex()]
-        inputs = tuple(None if each == -1 else self._slot(path[-1], each) for each in vector(table, "Inputs"))
-        outputs = tuple(self._slot(path[-1], each) for each in vector(table, "Outputs"))
+        inputs = tuple(None if each == -1 else self._slot(path[-1], each) for each in self._indices(table, "Inputs"))
+        outputs = tuple(self._slot(path[-1], each) for each in self._indices(table, "Outputs"))
         if name.endswith(_HYBRID_KINDS) and outputs and outputs[0].dtype == np.float32:
             inputs = tuple(slot and as_signed(slot) for slot in inputs)
         options = read_options(table, name)
+        self._charge(
+            table.CustomOptionsLength() + sum(4 * len(each) for each in options.values() if type(each) is tuple)
+        )
         subgraphs = tuple(self._subgraph(options.get(field, 0), path) for field in _SUBGRAPH_OPTIONS.get(name, ()))
         # Operators have no names of their own.
         return Operator(Layer(outputs[0].name if outputs else name, name), inputs, outputs, options, subgraphs)
@@ -112,18 +154,24 @@ class _Reader:
             owner = self._model.Subgraphs(subgraph)
             require(0 <= index < owner.TensorsLength(), "there is no tensor {}", index)
             table = owner.Tensors(index)
-            name = text(table.Name()) or f"tensor{index}"
+            name = self._text(table.Name()) or f"tensor{index}"
             try:
-                slot = read_slot(table, name, self._buffer(table.Buffer()))
+                slot = self._read_slot(table, name)
                 self._slots[subgraph, index] = without_blocks(slot, table, lambda other: self._table_slot(owner, other))
             except ModelError as error:
-                raise ModelError(f"tensor {name!r}: {error}") from error
+                raise type(error)(f"tensor {name!r}: {error}") from error
         return self._slots[subgraph, index]
 
     def _table_slot(self, owner: Any, index: int) -> Slot:
         """A tensor that only another's quantization refers to."""
         require(0 <= index < owner.TensorsLength(), "there is no tensor {}", index)
-        return read_slot(owner.Tensors(index), "", self._buffer(owner.Tensors(index).Buffer()))
+        return self._read_slot(owner.Tensors(index), "")
+
+    def _read_slot(self, table: Any, name: str) -> Slot:
+        stored, parameters = self._buffer(table.Buffer()), table.Quantization()
+        self._charge(4 * table.ShapeSignatureLength() + (len(stored) if table.Sparsity() else 0))
+        self._charge(4 * parameters.ScaleLength() + 8 * parameters.ZeroPointLength() if parameters else 0)
+        return read_slot(table, name, stored)
 
     def _buffer(self, index: int) -> memoryview:
         if index == 0:
@@ -135,12 +183,11 @@ class _Reader:
             return self._data[buffer.Offset() : buffer.Offset() + buffer.Size()]
         return memoryview(buffer.DataAsNumpy() if buffer.DataLength() else b"")
 
-
-def _operator_name(table: Any) -> str:
-    code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
-    if code == tflite.BuiltinOperator.CUSTOM:
-        return text(table.CustomCode()) or "CUSTOM"
-    return str(_BUILTIN_NAMES.get(code, f"builtin number {code}"))
+    def _operator_name(self, table: Any) -> str:
+        code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
+        if code == tflite.BuiltinOperator.CUSTOM:
+            return self._text(table.CustomCode()) or "CUSTOM"
+        return str(_BUILTIN_NAMES.get(code, f"builtin number {code}"))
 
 
 def _by_name(slots: Iterable[Slot]) -> dict[str, Slot]:

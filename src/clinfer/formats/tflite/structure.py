@@ -1,30 +1,12 @@
-"""A TFLite file as plain values, and the limits that it must keep to."""
+"""A TFLite file as plain values."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from clinfer.graph import Constant, DType, Layer, Quantization, Shape
-from clinfer.graph.operators.base import require
-
-MAX_RANK = 16
-MAX_ELEMENTS = 2**32
-MAX_EXTENT = 2**28
-MAX_STATED_EXTENT = 2**24
-"""For extents that an operand states, since converters build tables of that length."""
-MAX_OPERATORS = 200_000
-MAX_NESTING = 32
-
-
-def checked_shape(shape: Sequence[int], longest: int = MAX_EXTENT) -> Shape:
-    require(len(shape) <= MAX_RANK, "rank {} is above the limit of {}", len(shape), MAX_RANK)
-    require(min(shape, default=0) >= 0, "shape {} has a negative extent", shape)
-    fits = max(shape, default=0) <= longest and math.prod(filter(None, shape)) <= MAX_ELEMENTS
-    require(fits, "shape {} is above the limit of {} elements, or {} on an axis", shape, MAX_ELEMENTS, longest)
-    return tuple(shape)
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """The file's tensors: their types, quantization and stored numbers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,13 @@ import tflite
 from flatbuffers.number_types import Int32Flags
 
 from clinfer.errors import ModelError
-from clinfer.formats.tflite.structure import Slot, checked_shape
+from clinfer.formats.tflite.fields import vector
+from clinfer.formats.tflite.sparse import sparse_places
+from clinfer.formats.tflite.structure import Slot
 from clinfer.graph import Array, Builder, Constant, DType, Quantization, Shape, Tensor
-from clinfer.graph.constant import SMALL
+from clinfer.graph.limits import (
+    checked_shape,
+)
 from clinfer.graph.operators.base import require
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
@@ -22,16 +26,6 @@ _PLAIN_TYPES |= {"float16", "float32", "float64"}
 _PACKED_TYPES = {"int4": ("int8", 4), "uint4": ("uint8", 4), "int2": ("int8", 2), "bfloat16": ("float32", 16)}
 """Types that NumPy lacks, which only constants may have: what each is widened to, and its size in bits."""
 _BLOCKWISE = 2
-
-
-def vector(table: Any, field: str) -> tuple[Any, ...]:
-    """A vector of numbers, empty if it is absent."""
-    found = getattr(table, f"{field}AsNumpy")()
-    return tuple(found.tolist()) if isinstance(found, np.ndarray) else ()
-
-
-def text(raw: bytes | None) -> str:
-    return (raw or b"").decode(errors="replace")
 
 
 def read_slot(table: Any, name: str, stored: memoryview) -> Slot:
@@ -76,7 +70,9 @@ def without_blocks(slot: Slot, table: Any, slot_at: Callable[[int], Slot]) -> Sl
     scales_at, zero_points_at, size = (details.GetSlot(offset, 0, Int32Flags) for offset in (4, 6, 8))
     if details.Offset(10):  # blocks over several axes
         return slot
-    require(size > 0 and slot.shape[-1] % size == 0, "blocks of {} do not fit shape {}", size, slot.shape)
+    require(
+        size > 0 and slot.shape and slot.shape[-1] % size == 0, "blocks of {} do not fit shape {}", size, slot.shape
+    )
     b, count = Builder(), math.prod(slot.shape) // size
 
     def per_block(index: int) -> Tensor:
@@ -118,7 +114,7 @@ def _quantization(table: Any, shape: Shape) -> Quantization | None:
 
 def _constant(stored: memoryview, bits: int, slot: Slot, sparsity: Any) -> Constant:
     shape, dtype = slot.shape, slot.dtype
-    places = None if sparsity is None else _sparse_places(sparsity, shape, 8 * len(stored) // bits)
+    places = None if sparsity is None else sparse_places(sparsity, shape, 8 * len(stored) // bits)
     count = math.prod(shape) if places is None else len(places)
     require(8 * len(stored) >= count * bits, "its {} bytes are too few for shape {}", len(stored), shape)
 
@@ -130,7 +126,7 @@ def _constant(stored: memoryview, bits: int, slot: Slot, sparsity: Any) -> Const
         dense.flat[places] = values
         return dense
 
-    return Constant.of(numbers().copy()) if math.prod(shape) <= SMALL else Constant(shape, dtype, numbers)
+    return Constant.stored(shape, dtype, numbers, count)
 
 
 def _decoded(stored: memoryview, dtype: DType, bits: int, count: int) -> Array:
@@ -143,48 +139,3 @@ def _decoded(stored: memoryview, dtype: DType, bits: int, count: int) -> Array:
     # The first element is in a byte's lowest bits. Moving it to the top and back extends its sign.
     lifted = np.frombuffer(stored, np.uint8)[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
     return lifted.view(dtype).ravel()[:count] >> (8 - bits)
-
-
-def _sparse_places(sparsity: Any, shape: Shape, stored_count: int) -> Array:
-    """Where each stored value goes in the flattened tensor. Each level of the traversal is dense or compressed."""
-    order, blocked_axes = vector(sparsity, "TraversalOrder"), vector(sparsity, "BlockMap")
-    fits = sorted(order) == list(range(len(shape) + len(blocked_axes))) and len(order) == sparsity.DimMetadataLength()
-    require(fits and len(set(blocked_axes)) == len(blocked_axes), "its sparse layout does not fit shape {}", shape)
-    levels = [sparsity.DimMetadata(level) for level in range(len(order))]
-    extents, steps = list(shape), [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    for inner, axis in enumerate(blocked_axes, len(shape)):
-        block = levels[order.index(inner)].DenseSize()
-        require(0 <= axis < len(shape) and block > 0 and shape[axis] % block == 0, "its blocks do not fit {}", shape)
-        extents.append(block)
-        steps.append(steps[axis])
-        extents[axis] //= block
-        steps[axis] *= block
-
-    places = np.zeros(1, np.int64)
-    for depth, (axis, level) in enumerate(zip(order, levels, strict=True)):
-        if level.Format() == tflite.DimensionType.DENSE:
-            require(len(places) * extents[axis] <= _room(levels[depth:], stored_count), "its sparse data is cut short")
-            places = (places[:, None] + np.arange(extents[axis]) * steps[axis]).ravel()
-            continue
-        segments, indices = _segments(level), _index_vector(level.ArrayIndicesType(), level.ArrayIndices())
-        fits = len(segments) == len(places) + 1 and segments[0] == 0 and segments[-1] == len(indices)
-        require(fits and (np.diff(segments) >= 0).all(), "its sparse segments are inconsistent")
-        require(((indices >= 0) & (indices < extents[axis])).all(), "its sparse indices are out of range")
-        places = np.repeat(places, np.diff(segments)) + indices * steps[axis]
-    return places
-
-
-def _room(levels: Sequence[Any], stored_count: int) -> int:
-    """The most entries that the file has data for, at the first of these levels."""
-    compressed = (level for level in levels if level.Format() != tflite.DimensionType.DENSE)
-    return next((len(_segments(level)) for level in compressed), stored_count)
-
-
-def _segments(level: Any) -> Array:
-    return _index_vector(level.ArraySegmentsType(), level.ArraySegments())
-
-
-def _index_vector(kind: int, union: Any) -> Array:
-    table = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}[kind]()
-    table.Init(union.Bytes, union.Pos)
-    return np.array(vector(table, "Values"), np.int64)

@@ -8,6 +8,8 @@ from clinfer.errors import ModelError
 from clinfer.graph.tensor import Array, DType, Shape
 
 Signature = tuple[Shape, DType]
+LONGEST_COMPLAINT = 2000
+"""A file can make a name or a list of any length."""
 
 
 class Kind(enum.Enum):
@@ -30,7 +32,7 @@ class Operator:
 def require(condition: object, complaint: str, *details: object) -> None:
     """Formats the complaint only on failure, since shape rules run for every node of every plan."""
     if not condition:
-        raise ModelError(complaint.format(*details))
+        raise ModelError(complaint.format(*details)[:LONGEST_COMPLAINT])
 
 
 def replaced(shape: Shape, axis: int, *extents: int) -> Shape:

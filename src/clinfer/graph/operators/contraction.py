@@ -1,11 +1,13 @@
 """Matrix products, and windows that slide over channels-last tensors: [batch, *spatial, channels]."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from clinfer.graph.limits import MAX_TABLE, MAX_WINDOW, checked_shape, within
 from clinfer.graph.operators.base import Kind, Operator, Signature, require, widened
 from clinfer.graph.operators.elementwise import broadcast_shape
 from clinfer.graph.operators.movement import Pads
@@ -23,12 +25,22 @@ def _infer_matmul(a: Tensor, b: Tensor) -> Signature:
     return (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
 
 
+def _check_limits(x: Tensor, window: Shape, steps: Shape, pads: Pads) -> None:
+    area = math.prod(x.shape[1:-1])
+    padded = [extent + sum(pair) for extent, pair in zip(x.shape[1:-1], pads, strict=True)]
+    within(max(steps), MAX_TABLE, "its stride or dilation")
+    within(math.prod(window), max(MAX_WINDOW, area), "the taps of its window")
+    within(math.prod(padded) - area, max(MAX_TABLE, area), "the pixels of its padding")
+    checked_shape((x.shape[0], *padded, x.shape[-1]))
+
+
 def _positions(x: Tensor, window: Shape, strides: Shape, dilations: Shape, pads: Pads) -> Shape:
     """The batch, and the count of window positions along each spatial axis."""
     ranks_agree = x.rank - 2 == len(window) == len(strides) == len(dilations) == len(pads)
     require(ranks_agree, "its window {} does not fit an input of shape {}", window, x.shape)
     require(min(*window, *strides, *dilations) > 0, "its window, strides and dilations must be positive")
     require(all(min(pair) >= 0 for pair in pads), "its pads must not be negative")
+    _check_limits(x, window, (*strides, *dilations), pads)
     counts = tuple(
         (extent + sum(pair) - (size - 1) * dilation - 1) // stride + 1
         for extent, size, stride, dilation, pair in zip(x.shape[1:-1], window, strides, dilations, pads, strict=True)

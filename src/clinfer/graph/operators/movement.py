@@ -16,9 +16,9 @@ PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 def checked_indices(indices: Array, extent: int) -> Array:
     """Negative indices count from the end."""
     wide = indices.astype(np.int64)
-    outside = (wide < -extent) | (wide >= extent)
+    outside = (indices < -extent) | (indices >= extent)
     if outside.any():
-        raise InputError(f"index {wide[outside].flat[0]} is out of range for an axis of {extent}")
+        raise InputError(f"index {indices[outside].flat[0]} is out of range for an axis of {extent}")
     return np.where(wide < 0, wide + extent, wide)
 
 

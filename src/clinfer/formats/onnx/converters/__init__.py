@@ -48,7 +48,8 @@ CONVERTERS: dict[str, Converter] = {
     },
 }
 
-TAKES_SEQUENCE = frozenset([*sequences.CONVERTERS, "Identity"])
+TAKES_SEQUENCE = frozenset([*sequences.CONVERTERS, "Identity"]) - {"SequenceConstruct", "SplitToSequence"}
+"""As their first input."""
 TAKES_ANY_CONSTANT = frozenset(
     [
         *("Cast", "CastLike", "DequantizeLinear", "Identity", "Reshape", "Shape", "Size", "Transpose"),

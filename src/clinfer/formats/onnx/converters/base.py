@@ -5,27 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.errors import Error, ModelError
+from clinfer.formats.model import NotComputedYet
 from clinfer.formats.onnx.nodes import Node
 from clinfer.formats.onnx.tensors import element_type, is_plain
-from clinfer.graph import Array, Builder, Constant, DType, Tensor
-from clinfer.graph.builder import normal_axis
-from clinfer.graph.operators.base import replaced, require
+from clinfer.graph import Array, Builder, DType, Tensor
+from clinfer.graph.limits import (
+    MAX_PARAMETER,
+    within,
+)
 
 Converter = Callable[..., Tensor | list[Tensor] | tuple[Tensor | None, ...]]
 """Takes a StageBuilder, the node and its inputs (None where left out). Several outputs are a tuple, and an ONNX
 sequence is a list."""
 
-MAX_PARAMETER = 2**20
-"""The most elements in a tensor that stands for a shape, a list of axes or the like."""
-
 
 class HostOnly(Exception):
     """This node, with these inputs, has no form in the vocabulary. The message says why."""
-
-
-class NotComputedYet(Exception):
-    """The converter needs the numbers in a tensor that this stage has yet to compute."""
 
 
 class StageBuilder(Builder):
@@ -47,7 +42,7 @@ class StageBuilder(Builder):
 
     def value(self, x: Tensor) -> Array:
         """The numbers in one of the node's own inputs."""
-        require(x.size <= MAX_PARAMETER, "an input of shape {} is too large for a parameter", x.shape)
+        within(x.size, MAX_PARAMETER, "the elements of a parameter")
         if x.constant is not None:
             return x.constant.array()
         if x not in self._names:
@@ -68,26 +63,9 @@ class StageBuilder(Builder):
         """At least single precision."""
         return x if x.dtype == np.float64 else self.cast(x, np.float32)
 
-    def along(self, vector: Tensor, axis: int, rank: int) -> Tensor:
-        """Shapes a vector, or a single number, to broadcast along one axis."""
-        return self.reshape(vector, replaced((1,) * rank, normal_axis(axis, rank), vector.size) if rank else ())
-
-    def arange(self, count: int, axis: int = 0, rank: int = 1) -> Tensor:
-        """0, 1, 2 … as int32, along one axis."""
-        require(0 <= count < 2**31, "an extent of {} is beyond 32-bit indexing", count)
-        steps = Constant((count,), np.dtype(np.int32), lambda: np.arange(count, dtype=np.int32), (), ("steps", count))
-        return self.along(self.constant(steps), axis, rank)
-
 
 def device_type(code: int) -> DType:
     dtype = element_type(code)
     if not is_plain(dtype):
         raise HostOnly(f"a device cannot hold {dtype}")
     return dtype
-
-
-def blamed(node: Node, error: Exception) -> Error:
-    """The error under the layer's name. Python's own errors mean inputs or attributes that break the specification."""
-    if isinstance(error, Error):
-        return type(error)(f"{node.layer}: {error}")
-    return ModelError(f"{node.layer}: its inputs or attributes are not valid ({type(error).__name__}: {error})")

@@ -36,9 +36,11 @@ def _scatter_nd(b: StageBuilder, node: Node, x: Tensor, indices: Tensor, updates
 def _tensor_scatter(b: StageBuilder, node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = normal_axis(node.get("axis", -2), cache.rank)
     places = b.arange(update.shape[axis], axis, cache.rank)
+    circular = node.choice("mode", "linear", ("linear", "circular")) == "circular"
     if starts is not None:
-        places = b.add(places, b.along(b.cast(starts, np.int32), 0, cache.rank))
-    if node.choice("mode", "linear", ("linear", "circular")) == "circular":
+        starts = b.apply("mod", starts, cache.shape[axis]) if circular else starts
+        places = b.add(places, b.along(compose.checked_below(b, starts, cache.shape[axis] + 1), 0, cache.rank))
+    if circular:
         places = b.apply("mod", places, cache.shape[axis])
     return b.scatter(cache, b.broadcast(places, update.shape), update, axis)
 
@@ -59,7 +61,7 @@ def _top_k(b: StageBuilder, node: Node, x: Tensor, k: Tensor | None = None) -> t
 
 def reverse_sequences(b: StageBuilder, x: Tensor, lengths: Tensor, time_axis: int, batch_axis: int) -> Tensor:
     steps = b.arange(x.shape[time_axis], time_axis, x.rank)
-    ends = b.along(b.cast(lengths, np.int32), batch_axis, x.rank)
+    ends = b.along(compose.checked_below(b, lengths, x.shape[time_axis] + 1), batch_axis, x.rank)
     places = b.where(b.apply("less", steps, ends), b.sub(b.sub(ends, 1), steps), steps)
     return b.gather_elements(x, b.broadcast(places, x.shape), time_axis)
 

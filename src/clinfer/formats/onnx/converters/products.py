@@ -9,6 +9,10 @@ import numpy as np
 from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor
+from clinfer.graph.limits import (
+    MAX_RANK,
+    within,
+)
 from clinfer.graph.operators.base import require
 
 Labels = list[str]
@@ -83,6 +87,8 @@ def _einsum(b: StageBuilder, node: Node, *operands: Tensor) -> Tensor:
     equation = node["equation"].replace(" ", "")
     given, arrow, wanted = equation.partition("->")
     terms = given.split(",")
+    within(len(terms), 2 * MAX_RANK, "its operands")
+    within(len(wanted.replace("...", "")), MAX_RANK, "rank")
     require(len(terms) == len(operands), "{!r} does not fit {} inputs", equation, len(operands))
     spares = [x.rank - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
     labelled = [_labels(term, spare) for term, spare in zip(terms, spares, strict=True)]

@@ -10,9 +10,12 @@ from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.converters.elementwise import ACTIVATIONS
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor
+from clinfer.graph.limits import (
+    MAX_STEPS,
+    within,
+)
 from clinfer.graph.operators.base import require
 
-MAX_STEPS = 2**16
 Activation = Callable[[Tensor], Tensor]
 
 
@@ -139,7 +142,8 @@ def recur(
     if batch_first := node.get("layout"):
         x, h, c = b.move_axis(x, 0, 1), h and b.move_axis(h, 0, 1), c and b.move_axis(c, 0, 1)
     steps, batch, _ = x.shape
-    require(0 < steps <= MAX_STEPS, "it has {} steps, and must have from 1 to {}", steps, MAX_STEPS)
+    require(steps, "its sequence is empty")
+    within(steps, MAX_STEPS, "its steps")
     zeros = b.full((len(directions), batch, recurrence.shape[2]), 0, x.dtype)
     histories, finals = [], []
     for at, backwards in enumerate(directions):

@@ -74,7 +74,9 @@ def _log_softmax(b: StageBuilder, x: Tensor, axis: int) -> Tensor:
 
 
 def _hardmax(b: StageBuilder, x: Tensor, axis: int) -> Tensor:
-    return b.cast(b.apply("equal", compose.arg_extreme(b, x, "max", axis), compose.positions(b, x, axis)), x.dtype)
+    return b.cast(
+        b.apply("equal", compose.arg_extreme(b, x, "max", axis), b.arange(x.shape[axis], axis, x.rank)), x.dtype
+    )
 
 
 def _along_axis(function: Callable[[StageBuilder, Tensor, int], Tensor]) -> Converter:

@@ -9,9 +9,12 @@ from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Array, Tensor
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.limits import (
+    MAX_TABLE,
+    within,
+)
 from clinfer.graph.operators.base import require
 
-MAX_EXTENT = 2**24
 _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
 _ROUNDINGS = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
@@ -56,6 +59,7 @@ def _filter(node: Node, mode: str, axis: _Axis, sources: Array) -> tuple[Array, 
     """The indices and weights of each output element's taps."""
     stretch = max(1 / float(axis.scale), 1) if node.get("antialias") else 1
     reach = math.ceil((2 if mode == "cubic" else 1) * stretch)
+    within(2 * reach * max(axis.new, 1), MAX_TABLE, "the taps of its filter")
     indices = np.floor(sources)[:, None].astype(np.int64) + np.arange(1 - reach, reach + 1)
     distance = np.abs(indices - sources[:, None]) / stretch
     if mode == "cubic":
@@ -78,7 +82,10 @@ def _resized(b: StageBuilder, node: Node, x: Tensor, axes: list[_Axis]) -> Tenso
     y = x if mode == "nearest" or x.dtype.kind == "f" else b.wide(x)
     outside = []
     for axis in axes:
-        require(0 <= axis.new <= MAX_EXTENT, "it cannot resize an axis of {} to {}", axis.old, axis.new)
+        require(
+            axis.new >= 0 and (axis.old or not axis.new), "it cannot resize an axis of {} to {}", axis.old, axis.new
+        )
+        within(axis.new, MAX_TABLE, "its new extent")
         if axis.scale == 1 and (transform != "tf_crop_and_resize" or (axis.start, axis.end) == (0, 1)):
             continue
         sources = _sources(transform, axis)
@@ -122,7 +129,9 @@ def _resize(
     else:
         require(scales is not None and scales.size == len(chosen), "it needs a scale or a size for each axis")
         factors = b.value(scales or x).astype(np.float32)
-        require((factors > 0).all(), "its scales {} are not all positive", factors)
+        require(
+            (np.isfinite(factors * old) & (factors > 0)).all(), "its scales {} are not all positive and finite", factors
+        )
         new = np.floor(factors * old)
     bounds = [[0.0] * len(chosen), [1.0] * len(chosen)]
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize" and region is not None and region.size:

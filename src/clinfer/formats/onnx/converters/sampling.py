@@ -10,7 +10,7 @@ import numpy as np
 from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.converters.windows import window_of
 from clinfer.formats.onnx.nodes import Node
-from clinfer.graph import Tensor
+from clinfer.graph import Tensor, compose, limits
 from clinfer.graph.operators.base import require
 
 Tap = tuple[Tensor, Tensor]
@@ -108,7 +108,8 @@ def _roi_align(b: StageBuilder, node: Node, x: Tensor, boxes: Tensor, image: Ten
         pair = _taps(b, b.clip(places, 0, extent - 1), extent, padding="border")
         taps.append([(index, b.where(used, weight, 0)) for index, weight in pair])
         counts.append(count)
-    weighted = _corners(b, b.move_axis(b.wide(x), 1, -1), b.along(b.cast(image, np.int32), 0, 5), taps)
+    image = b.along(compose.checked_below(b, image, x.shape[0]), 0, 5)
+    weighted = _corners(b, b.move_axis(b.wide(x), 1, -1), image, taps)
     if node.choice("mode", "avg", ("avg", "max")) == "max":
         y = b.reduce(functools.reduce(functools.partial(b.apply, "max"), weighted), "max", [3, 4], keep=False)
     else:
@@ -132,6 +133,7 @@ def _deform_conv(
     counts = window.positions(extents)
     shape = (batch, groups, math.prod(window.size), math.prod(counts))
     moves = b.reshape(b.wide(offsets), (*shape[:3], len(extents), shape[3]))
+    limits.within(len(extents) * shape[2] * shape[3], limits.MAX_TABLE, "the places that it samples")
     taps = []
     for axis, extent in enumerate(extents):
         within = np.indices(window.size)[axis].reshape(-1, 1) * window.dilations[axis]

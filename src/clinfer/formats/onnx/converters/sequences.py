@@ -1,10 +1,11 @@
 """Sequences whose length is known while tracing are lists of tensors, and cost nothing on the device."""
 
-from clinfer.formats.onnx.converters.base import MAX_PARAMETER, Converter, StageBuilder
+from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.converters.shapes import pieces
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.limits import MAX_NODES, within
 from clinfer.graph.operators.base import replaced, require
 
 
@@ -13,7 +14,8 @@ def _split(b: StageBuilder, node: Node, x: Tensor, split: Tensor | None = None) 
     if split is not None and split.rank:
         return pieces(b, x, axis, b.ints(split))
     size = 1 if split is None else b.value(split).item()
-    require(size > 0 and x.shape[axis] <= size * MAX_PARAMETER, "it cannot cut {} into pieces of {}", x.shape, size)
+    require(size > 0, "it cannot cut {} into pieces of {}", x.shape, size)
+    within(x.shape[axis] // size, MAX_NODES, "its pieces")
     parts = [b.slice_axis(x, axis, start, start + size) for start in range(0, x.shape[axis], size)]
     if split is None and not node.get("keepdims", 1):
         return [b.reshape(part, replaced(x.shape, axis)) for part in parts]
@@ -34,16 +36,22 @@ def _insert(
     return [*parts[:at], x, *parts[at:]]
 
 
+def _place(b: StageBuilder, parts: list[Tensor], position: Tensor | None) -> int:
+    at: int = -1 if position is None else b.value(position).item()
+    require(-len(parts) <= at < len(parts), "position {} is outside a sequence of {}", at, len(parts))
+    return at
+
+
 def _erase(b: StageBuilder, node: Node, parts: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
     kept = list(parts)
-    del kept[-1 if position is None else b.value(position).item()]
+    del kept[_place(b, parts, position)]
     return kept
 
 
 CONVERTERS: dict[str, Converter] = {
     "SequenceEmpty": lambda b, node: [],
     "SequenceConstruct": lambda b, node, *parts: list(parts),
-    "SequenceAt": lambda b, node, parts, position: parts[b.value(position).item()],
+    "SequenceAt": lambda b, node, parts, position: parts[_place(b, parts, position)],
     "SequenceLength": lambda b, node, parts: b.constant(len(parts), "int64"),
     "SequenceInsert": _insert,
     "SequenceErase": _erase,

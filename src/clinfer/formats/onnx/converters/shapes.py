@@ -8,17 +8,19 @@ import numpy as np
 
 from clinfer.formats.onnx.converters.base import Converter, StageBuilder, device_type
 from clinfer.formats.onnx.nodes import Node
-from clinfer.formats.onnx.tensors import MAX_ELEMENTS, MAX_RANK
 from clinfer.graph import Constant, Tensor, compose
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.limits import (
+    MAX_RANK,
+    within,
+)
 from clinfer.graph.operators.base import require
+from clinfer.graph.operators.elementwise import broadcast_shape
 
 
 def _extents(b: StageBuilder, shape: Tensor) -> list[int]:
-    require(shape.size <= MAX_RANK, "it asks for rank {}, and the limit is {}", shape.size, MAX_RANK)
-    extents = b.ints(shape)
-    require(math.prod(extents) <= MAX_ELEMENTS, "its shape {} has more than {} elements", extents, MAX_ELEMENTS)
-    return extents
+    within(shape.size, MAX_RANK, "rank")
+    return b.ints(shape)
 
 
 def _reshape(b: StageBuilder, node: Node, x: Tensor, shape: Tensor | None = None) -> Tensor:
@@ -44,14 +46,16 @@ def _squeeze(b: StageBuilder, node: Node, x: Tensor, axes: Tensor | None = None)
 def _unsqueeze(b: StageBuilder, node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
     listed = node["axes"] if axes is None else b.ints(axes)
     shape, rank = list(x.shape), x.rank + len(listed)
-    require(rank <= MAX_RANK, "it asks for rank {}, and the limit is {}", rank, MAX_RANK)
+    within(rank, MAX_RANK, "rank")
     for axis in sorted(normal_axis(axis, rank) for axis in listed):
         shape.insert(axis, 1)
     return b.reshape(x, shape)
 
 
 def _expand(b: StageBuilder, node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return b.broadcast(x, np.broadcast_shapes(x.shape, _extents(b, shape)))
+    extents = tuple(_extents(b, shape))
+    x = b.with_rank(x, len(extents))
+    return b.broadcast(x, broadcast_shape(x.shape, (1,) * (x.rank - len(extents)) + extents))
 
 
 def _slice(
@@ -138,12 +142,17 @@ def _constant_of_shape(b: StageBuilder, node: Node, shape: Tensor) -> Tensor:
 def _range(b: StageBuilder, node: Node, *bounds: Tensor) -> Tensor:
     start, limit, delta = (b.value(bound).item() for bound in bounds)
     dtype = bounds[0].dtype
-    require(delta, "its step is zero")
+    require(
+        delta and all(map(math.isfinite, (start, limit, delta))),
+        "it cannot count from {} to {} by {}",
+        start,
+        limit,
+        delta,
+    )
     if dtype.kind == "f":
         count = max(math.ceil(dtype.type(limit - start).item() / delta), 0)
     else:
-        count = len(range(start, limit, delta))
-    require(count <= MAX_ELEMENTS, "it has {} elements, and the limit is {}", count, MAX_ELEMENTS)
+        count = max(-((start - limit) // delta), 0)
     recipe = ("range", start, delta, count, dtype)
     return b.constant(Constant((count,), dtype, lambda: (start + np.arange(count) * delta).astype(dtype), (), recipe))
 

@@ -157,6 +157,7 @@ def _max_unpool(b: StageBuilder, node: Node, x: Tensor, indices: Tensor, shape: 
     axes = zip(x.shape[2:], window.strides, window.size, window.pads, strict=True)
     natural = [*x.shape[:2], *((extent - 1) * stride + size - sum(pair) for extent, stride, size, pair in axes)]
     wanted = natural if shape is None else b.ints(shape)
+    indices = b.where(b.apply("less", indices, 0), math.prod(wanted), indices)  # none counts from the end
     flat = b.scatter(b.full([math.prod(wanted)], 0, x.dtype), b.reshape(indices, [-1]), b.reshape(x, [-1]), 0)
     return b.reshape(flat, wanted)
 

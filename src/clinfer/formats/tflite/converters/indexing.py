@@ -6,7 +6,6 @@ import numpy as np
 
 from clinfer.formats.tflite.node import Converter, Node
 from clinfer.formats.tflite.quantization import along_axis
-from clinfer.formats.tflite.structure import MAX_STATED_EXTENT, checked_shape
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.builder import normal_axis
 from clinfer.graph.operators.base import replaced, require
@@ -69,8 +68,8 @@ def _by_segment(b: Builder, x: Tensor, segments: Tensor, count: int, combiner: s
     require(x.shape[: segments.rank] == segments.shape, "segments {} do not fit shape {}", segments.shape, x.shape)
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     empty = {"sum": 0, "prod": 1, "max": limits.min, "min": limits.max}[combiner]
-    start = b.full(checked_shape((count + 1, *x.shape[segments.rank :]), MAX_STATED_EXTENT), empty, x.dtype)
-    places = b.reshape(b.apply("max", b.add(segments, 1), 0), (*segments.shape, 1))
+    start = b.full((count + 1, *x.shape[segments.rank :]), empty, x.dtype)
+    places = b.reshape(b.add(b.clip(segments, -1, count), 1), (*segments.shape, 1))
     return b.slice_axis(compose.scatter_nd(b, start, places, x, combiner), 0, 1, None)
 
 
@@ -85,7 +84,7 @@ def _segment_sum(node: Node) -> Tensor:
 def _one_hot(node: Node) -> Tensor:
     b, indices, axis = node.b, node[0], normal_axis(node.option("Axis"), node[0].rank + 1)
     (depth,) = node.shape(1)
-    classes = b.constant(np.arange(depth).reshape(depth, *(1,) * (indices.rank - axis)), indices.dtype)
+    classes = b.cast(b.arange(depth, axis, indices.rank + 1), indices.dtype)
     hit = b.apply("equal", b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:])), classes)
     return b.where(hit, b.reshape(node[2], ()), b.reshape(node[3], ()))
 
@@ -101,7 +100,7 @@ def _dynamic_update_slice(node: Node) -> Tensor:
     for axis, (extent, size) in enumerate(zip(x.shape, update.shape, strict=True)):
         if size < extent:
             start = b.cast(b.clip(b.gather(b.reshape(node[2], [-1]), b.constant(axis), 0), 0, extent - size), np.int32)
-            places = b.sub(compose.positions(b, x, axis), start)
+            places = b.sub(b.arange(x.shape[axis], axis, x.rank), start)
             nearest = b.clip(places, 0, size - 1)
             inside = b.apply("and", inside, b.apply("equal", places, nearest))
             update = b.gather(update, b.reshape(nearest, [extent]), axis) if size > 1 else update
@@ -110,14 +109,16 @@ def _dynamic_update_slice(node: Node) -> Tensor:
 
 def _reverse_sequence(node: Node) -> Tensor:
     b, x, batch_axis = node.b, node[0], normal_axis(node.option("BatchDim"), node[0].rank)
-    lengths = b.reshape(b.cast(node[1], np.int32), replaced((1,) * x.rank, batch_axis, x.shape[batch_axis]))
-    places = compose.positions(b, x, node.option("SeqDim"))
+    axis = normal_axis(node.option("SeqDim"), x.rank)
+    lengths = compose.checked_below(b, node[1], x.shape[axis] + 1)
+    lengths = b.reshape(lengths, replaced((1,) * x.rank, batch_axis, x.shape[batch_axis]))
+    places = b.arange(x.shape[axis], axis, x.rank)
     sources = b.where(b.apply("less", places, lengths), b.sub(b.sub(lengths, 1), places), places)
-    return b.gather_elements(x, b.broadcast(sources, x.shape), node.option("SeqDim"))
+    return b.gather_elements(x, b.broadcast(sources, x.shape), axis)
 
 
 def _with_diagonal(b: Builder, x: Tensor, diagonal: Tensor) -> Tensor:
-    on_it = b.apply("equal", compose.positions(b, x, -1), compose.positions(b, x, -2))
+    on_it = b.apply("equal", b.arange(x.shape[-1], -1, x.rank), b.arange(x.shape[-2], -2, x.rank))
     longer = b.pad(diagonal, [*[(0, 0)] * (diagonal.rank - 1), (0, x.shape[-1] - diagonal.shape[-1])])
     return b.where(on_it, b.reshape(longer, (*x.shape[:-2], 1, x.shape[-1])), x)
 

@@ -8,9 +8,12 @@ from tflite import MirrorPadMode
 
 from clinfer.formats.tflite.activation import activate
 from clinfer.formats.tflite.node import Converter, Node
-from clinfer.formats.tflite.structure import MAX_STATED_EXTENT, checked_shape
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.limits import (
+    MAX_TABLE,
+    within,
+)
 from clinfer.graph.operators.base import replaced, require
 from clinfer.graph.operators.elementwise import broadcast_shape
 
@@ -77,7 +80,7 @@ def _slice(node: Node) -> Tensor:
             start = b.gather(b.reshape(node[1], [-1]), b.constant(axis), 0)
             start = b.where(b.apply("less", start, 0), x.shape[axis], start)
             if size != x.shape[axis]:
-                x = b.gather(x, b.add(start, b.constant(np.arange(size), start.dtype)), axis)
+                x = b.gather(x, b.add(start, b.cast(b.arange(size), start.dtype)), axis)
         return x
     starts = node.ints(1)
     stops = [extent if size == -1 else start + size for start, size, extent in zip(starts, sizes, x.shape, strict=True)]
@@ -185,8 +188,8 @@ def _batch_to_space(node: Node) -> Tensor:
 def _range(node: Node) -> Tensor:
     start, limit, step = (node.array(index).item() for index in range(3))
     require(step != 0 and (limit - start) / step >= 0, "it cannot count from {} to {} by {}", start, limit, step)
-    (count,) = checked_shape([math.ceil((limit - start) / step)], MAX_STATED_EXTENT)
-    return node.b.constant(start + step * np.arange(count), node[0].dtype)
+    within((limit - start) / step, MAX_TABLE, "its elements")
+    return node.b.constant(start + step * np.arange(math.ceil((limit - start) / step)), node[0].dtype)
 
 
 def _broadcast_args(node: Node) -> Tensor:

@@ -8,9 +8,11 @@ from clinfer.errors import UnsupportedError
 from clinfer.formats.tflite.activation import activate
 from clinfer.formats.tflite.node import Converter, Node
 from clinfer.graph import Tensor, compose
+from clinfer.graph.limits import (
+    MAX_STEPS,
+    within,
+)
 from clinfer.graph.operators.base import require
-
-MAX_STEPS = 4096
 
 Cell = Callable[[Tensor], Tensor]
 """Takes one step's share of the projected input and gives its output. It keeps its own state."""
@@ -29,7 +31,8 @@ def _unrolled(node: Node, projected: Tensor, cell: Cell, backward: bool = False)
     if projected.rank == 2:
         return node.stored(cell(projected))
     require(projected.rank == 3, "its input must have 2 or 3 axes")
-    require(0 < projected.shape[time] <= MAX_STEPS, "it takes 1 to {} steps, not {}", MAX_STEPS, projected.shape[time])
+    require(projected.shape[time], "its sequence is empty")
+    within(projected.shape[time], MAX_STEPS, "its steps")
     direction = -1 if backward else 1
     outputs = []
     for step in range(projected.shape[time])[::direction]:

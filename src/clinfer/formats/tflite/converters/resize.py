@@ -7,6 +7,11 @@ import numpy as np
 from clinfer.formats.tflite.node import Converter, Node
 from clinfer.formats.tflite.quantization import divide_rounded
 from clinfer.graph import Array, Tensor
+from clinfer.graph.limits import (
+    MAX_TABLE,
+    checked_shape,
+    within,
+)
 from clinfer.graph.operators.base import require
 
 _FRACTION_BITS = 10
@@ -16,6 +21,8 @@ def _extents(node: Node) -> list[tuple[int, int, int]]:
     """Each spatial axis, with its old and new extent."""
     shape, size = node[0].shape, node.shape(1)
     require(len(shape) == 4 and len(size) == 2 and min(*size, *shape[1:3]), "it cannot resize {} to {}", shape, size)
+    within(2 * max(size), MAX_TABLE, "the taps of its filter")
+    checked_shape((shape[0], *size, shape[3]))
     return [(axis, shape[axis], size[axis - 1]) for axis in (1, 2)]
 
 
@@ -88,7 +95,7 @@ def _resampler(node: Node) -> Tensor:
             found.append((b.cast(inside, np.int32), b.where(b.apply("equal", at, inside), weight, 0)))
         return found
 
-    starts = b.constant(np.arange(batch).reshape(-1, *(1,) * (points.rank - 1)) * height * width, np.int32)
+    starts = b.mul(b.arange(batch, 0, points.rank), height * width)
     terms = []
     for row, row_weight in neighbours(1, height):
         for column, column_weight in neighbours(0, width):

@@ -60,8 +60,7 @@ def _window_places(
     places = []
     for axis, (extent, size) in enumerate(zip(x.shape, sizes, strict=True)):
         require(0 <= size <= extent, "a window of {} does not fit shape {}", sizes, x.shape)
-        within = np.arange(size).reshape([size if each == along.get(axis) else 1 for each in range(len(shape))])
-        place = b.constant(within, np.int32)
+        place = b.reshape(b.arange(size), [size if each == along.get(axis) else 1 for each in range(len(shape))])
         if axis in indexed:
             start = b.reshape(b.gather(indices, b.constant(indexed.index(axis)), vector_axis), shape)
             start = b.clip(start, 0, extent - size) if clamp else b.clip(start, -size, extent)

@@ -1,0 +1,44 @@
+"""Maps a model's files into memory, so that weights take none of their own on the way to the device."""
+
+import mmap
+import os
+import stat
+from pathlib import Path
+
+from clinfer.errors import ModelError
+
+
+def mapped(path: Path, role: str) -> memoryview:
+    """Only regular files: opening a pipe or a device can wait for ever."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"cannot read {role}: it is not a regular file")
+        with path.open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b"")
+    except OSError as error:
+        raise ModelError(f"cannot read {role}: {error.strerror}") from error
+    except ValueError as error:  # a NUL in the name
+        raise ModelError(f"cannot read {role}: {error}") from error
+
+
+def mapped_inside(folder: Path, location: str) -> memoryview:
+    """A file that a model names. Neither its name nor a link may lead out of the model's folder."""
+    role, folder = f"its external data {location!r}", Path(os.path.realpath(folder))
+    if "\0" in location:
+        raise ModelError(f"{role} is no file name")
+    path = Path(os.path.realpath(folder / location))
+    named_inside = not os.path.isabs(location) and Path(os.path.normpath(folder / location)).is_relative_to(folder)
+    if not (named_inside and (path.is_relative_to(folder) or _is_hub_blob(path, folder))):
+        raise ModelError(f"{role} lies outside the model's folder")
+    return mapped(path, role)
+
+
+def _is_hub_blob(path: Path, folder: Path) -> bool:
+    """Hugging Face's cache links CACHE/models--NAME/snapshots/... to models--NAME/blobs/*, or on to CACHE/blobs/*/*."""
+    repositories = (each.parent for each in folder.parents if each.name == "snapshots")
+    return any(
+        path.parent == repository / "blobs" or path.parent.parent == repository.parent / "blobs"
+        for repository in repositories
+        if repository.name.startswith("models--")
+    )

@@ -1,0 +1,46 @@
+"""Ends the loops that would not end by themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from clinfer.errors import ModelError
+from clinfer.formats.model import Values
+from clinfer.graph.limits import MAX_ROUNDS, within
+
+_NAME = ""
+"""Of the count among a body's values. No tensor there has it."""
+
+
+class Rounds:
+    """The count that a loop shares with all the loops inside it."""
+
+    def __init__(self) -> None:
+        self._taken = 0
+
+    @classmethod
+    def among(cls, values: Values) -> Rounds:
+        """That of the loop whose body has these values, or a new one."""
+        rounds = values.get(_NAME)
+        return rounds if isinstance(rounds, Rounds) else cls()
+
+    def as_values(self) -> Values:
+        return {_NAME: self}
+
+    def take(self, count: int = 1) -> None:
+        self._taken += max(count, 0)
+        within(self._taken, MAX_ROUNDS, "the rounds of a loop")
+
+
+def require_change(before: Sequence[Any], after: Sequence[Any]) -> None:
+    """For a body that depends on nothing but this state."""
+    pairs = zip(before, after, strict=False)
+    if all(isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and _same(old, new) for old, new in pairs):
+        raise ModelError("the loop would never end: its body changes nothing")
+
+
+def _same(old: np.ndarray[Any, Any], new: np.ndarray[Any, Any]) -> bool:
+    return old.shape == new.shape and old.dtype == new.dtype and old.tobytes() == new.tobytes()

@@ -1,0 +1,65 @@
+"""What a model may ask for. The limits lie above what real models need, and make a hostile file fail quickly."""
+
+import math
+from collections.abc import Sequence
+
+from clinfer.errors import LimitError, ModelError
+
+MAX_RANK = 32
+MAX_ELEMENTS = 2**34
+"""In one tensor, declared or computed."""
+MAX_NODES = 200_000
+"""In a file, counting a function or subgraph once for each call."""
+MAX_NESTING = 32
+MAX_REREAD = 2**26
+"""Bytes of description that a file has us read again, by calling a function or by sharing a table."""
+MAX_OPERATIONS = 1_000_000
+"""In one graph, once layers are decomposed and unrolled."""
+MAX_STEPS = 2**14
+"""Of a recurrent layer."""
+MAX_ROUNDS = 100_000
+"""Of a loop, with those of the loops inside it."""
+MAX_PARAMETER = 2**20
+"""Elements in a tensor that stands for a shape, a list of axes or the like."""
+MAX_TABLE = 2**26
+"""Entries in a table that is worked out for one layer, such as a resize's; also strides, dilations and padding."""
+MAX_WINDOW = 2**16
+"""Taps in a window that is larger than its input."""
+MAX_FOLDED = 2**31
+"""Elements that constant folding may compute for one graph, beyond `FOLDS_PER_WEIGHT` for each one in the file."""
+FOLDS_PER_WEIGHT = 64
+
+
+def within(amount: float, limit: int, what: str) -> None:
+    if not amount <= limit:
+        raise LimitError(f"{what}: {amount:,} is above the limit of {limit:,}")
+
+
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """Empty axes are not counted, since they must not excuse the others."""
+    within(len(shape), MAX_RANK, "rank")
+    if shape and min(shape) < 0:
+        raise ModelError(f"shape {list(shape)} has a negative extent")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise LimitError(f"shape {list(shape)} is above the limit of {MAX_ELEMENTS:,} elements")
+    return tuple(shape)
+
+
+class Budget:
+    """What one graph has left. Large constants are charged when they are described, before any is computed."""
+
+    def __init__(self) -> None:
+        self._operations = 0
+        self._folded = 0
+        self._foldable = MAX_FOLDED
+
+    def add_operation(self, operands: int) -> None:
+        self._operations += 1 + operands // 16
+        within(self._operations, MAX_OPERATIONS, "operations after unrolling")
+
+    def add_weights(self, elements: int) -> None:
+        self._foldable += FOLDS_PER_WEIGHT * elements
+
+    def add_fold(self, elements: int) -> None:
+        self._folded += elements
+        within(self._folded, self._foldable, "elements computed from constants")
