@@ -30,6 +30,16 @@ _DEFINITIONS = {
             const $I power = as_$I(shifted) - 0x4b400000, first = power >> 1;
             return ((p * r + 1.0f) * r + 1.0f) * as_$T((first + 127) << 23) * as_$T((power - first + 127) << 23);
         }""",
+    "decay": """
+        // exp for x <= 0, as softmax needs it. What would be subnormal is zero.
+        static inline $T decay_$T($T x) {
+            const $T shifted = x * 1.44269504f + 12582912.0f;
+            const $T n = shifted - 12582912.0f;
+            const $T r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+            const $T p = (((0.0013751389f * r + 0.008368927f) * r + 0.041669536f) * r + 0.16666518f) * r + 0.49999988f;
+            const $T power = as_$T((as_$I(shifted) - (0x4b400000 - 127)) << 23);
+            return x < -87.0f ? ($T)(0.0f) : ((p * r + 1.0f) * r + 1.0f) * power;
+        }""",
     "tanh": """
         static inline $T tanh_$T($T x) {
             const $T z = x * x;

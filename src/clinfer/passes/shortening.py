@@ -23,12 +23,11 @@ def shortenable(graph: Graph, fits: Callable[[Constant], bool]) -> set[Tensor]:
         if node.dtype != np.int32 or not node.inputs:
             continue
         moved = split_constant(node) if node.op in ("add", "sub") else None
+        is_centred = moved and moved[0] in widened and moved[1].constant and fits(moved[1].constant)
+        is_view = node.op in ("reshape", "transpose", "slice") and node.inputs[0] in short
         if node.op == "cast" and node.inputs[0].dtype.itemsize == 1:
             widened.add(node)
-            short.add(node)
-        elif (moved and moved[0] in widened and moved[1].constant and fits(moved[1].constant)) or (
-            node.op in ("reshape", "transpose", "slice") and node.inputs[0] in short
-        ):
+        if node in widened or is_centred or is_view:
             short.add(node)
         elif node.op in ("conv", "matmul") and node.inputs[1].constant and fits(node.inputs[1].constant):
             short.add(node.inputs[1])

@@ -126,8 +126,10 @@ class BlockedAttention(Schedule):
                             top = top < scores[key][j] ? scores[key][j] : top;
                         }}
                         const {kind} base = top == -INFINITY ? ({kind})(0.0f) : top;
-                        for (int key = 0; key < count; key++) sum += scores[key][j] = exp_{kind}(scores[key][j] - base);
-                        const {kind} fade = exp_{kind}(before - base);
+                        for (int key = 0; key < count; key++) {{
+                            sum += scores[key][j] = decay_{kind}(scores[key][j] - base);
+                        }}
+                        const {kind} fade = decay_{kind}(before - base);
                         total[tile][j] = step == 0 ? sum : total[tile][j] * fade + sum;
                         for (int at = 0; step > 0 && at < {width}; at++) mixed[tile][at][j] *= fade;
                         highest[tile][j] = top;

@@ -1,0 +1,77 @@
+"""Random convolutions and matrix products on the CPU family: in strips, in place and in pairs of 16 bits."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from core.harness import Rig, Way
+
+from clinfer.diagnosis.rig import wandering
+
+PRODUCTS_A_GRAPH = 8
+
+
+def operand(b, kind, *shape):
+    if kind == "float":
+        return b.floats(*shape)
+    limits = np.iinfo(kind)
+    steps = b.cast(b.integers(limits.min, limits.max + 1, *shape, dtype=kind), np.int32)
+    return b.sub(steps, int(b.random.integers(-128, 128)))
+
+
+def weights(b, kind, *shape):
+    return b.weights(*shape) if kind == "float" else b.constant(b.random.integers(-255, 256, shape), np.int32)
+
+
+def convolution(b, chance, kind):
+    window, strides, dilations = (
+        tuple(chance.choice(each, 2).tolist()) for each in ([1, 2, 3, 3, 5], [1, 2], [1, 1, 2])
+    )
+    batch, height, width = chance.integers(1, 3), chance.integers(9, 14), chance.integers(9, 40)
+    channels, filters = chance.choice([1, 3, 4, 7, 16, 19]), chance.choice([1, 8, 13, 24, 48, 70])
+    batch, height, width, channels, filters = map(int, (batch, height, width, channels, filters))
+    if chance.random() < 0.3:
+        x = b.transpose(operand(b, kind, batch, channels, height, width), (0, 2, 3, 1))
+    else:
+        x = operand(b, kind, batch, height, width, channels)
+    pads = [tuple(pair) for pair in chance.integers(0, 3, (2, 2)).tolist()]
+    return b.conv(x, weights(b, kind, *window, channels, filters), strides, dilations, pads)
+
+
+def two_products(b, chance, kind):
+    """The second reads the first one's result where it lies."""
+    rows, depth, middle, columns = (int(each) for each in chance.integers(1, 70, 4))
+    x = b.matmul(operand(b, kind, 2, rows, depth), weights(b, kind, 1, depth, middle))
+    if kind != "float":
+        x = b.add(b.cast(b.cast(x, kind), np.int32), 3)
+    return b.matmul(x, weights(b, kind, 1, middle, columns))
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
+def test_random_products(context_on, seed):
+    rig, chance = Rig(context_on("cpu"), Way("cpu")), np.random.default_rng(seed)
+    if seed % 3:  # As older CPUs have it.
+        older = "vpmaddwd" if rig.target.pair_product and seed % 3 == 1 else ""
+        rig.target = dataclasses.replace(rig.target, lanes=8 if older else 4, pair_product=older, asks_for_avx512=False)
+
+    def case(b):
+        makers = chance.choice([convolution, convolution, two_products], PRODUCTS_A_GRAPH)
+        return [make(b, chance, str(chance.choice(["float", "float", "int8", "uint8"]))) for make in makers]
+
+    plan = rig.check(case, choose=wandering(seed, 2) if seed % 2 else None)
+    assert {"strips", "blocked"} <= {each.schedule.name for each in plan.scheduled.values()}
+    if rig.target.pair_product:
+        assert any(rig.target.pair_product in each.code.source for each in plan.scheduled.values())
+
+
+def test_operands_beyond_16_bits_are_not_paired(context_on):
+    def case(b):
+        extremes = b.cast(b.feed(np.full((4, 6), -(2**15)), np.int16), np.int32)
+        small, large = (b.constant(b.random.integers(-limit, limit, (6, 16)), np.int32) for limit in (99, 99_999))
+        return [
+            b.matmul(b.sub(0, extremes), small),
+            b.matmul(extremes, small),
+            b.matmul(operand(b, "int8", 4, 6), large),
+        ]
+
+    Rig(context_on("cpu"), Way("cpu")).check(case)
