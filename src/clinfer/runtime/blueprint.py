@@ -28,6 +28,8 @@ class Blueprint:
     narrowed: dict[Tensor, DType]
     """The tensors that are stored in fewer bits than their type has."""
     memory: MemoryPlan[Tensor]
+    items: int = 1
+    """If more than 1, the graph is for one item of a batch, and runs so many times."""
 
     @property
     def halved(self) -> set[Tensor]:

@@ -10,6 +10,7 @@ from clinfer.graph import Graph
 from clinfer.kernels import Target
 from clinfer.kernels.chains import Resident, Stealing
 from clinfer.opencl import Buffer, Context, Program
+from clinfer.passes.one_by_one import one_by_one
 from clinfer.passes.precision import fits_half
 from clinfer.passes.shortening import fits_short
 from clinfer.progress import Progress
@@ -47,7 +48,8 @@ class Compiler:
     def draw_up(self, graph: Graph) -> Blueprint:
         alignment = max(self.context.device.alignment, 128)
         half, short = (functools.partial(self.weights.verdict, test) for test in (fits_half, fits_short))
-        return draw_up(graph, self.options, self.target, alignment, half, short)
+        graph, items = one_by_one(graph) if self.crew and self.options.reuse_tensors else (graph, 1)
+        return dataclasses.replace(draw_up(graph, self.options, self.target, alignment, half, short), items=items)
 
     def schedule(self, blueprint: Blueprint) -> list[Scheduled]:
         work = list(blueprint.work.values())

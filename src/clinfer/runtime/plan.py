@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.graph import Graph, evaluate
+from clinfer.graph import Array, Graph, evaluate
+from clinfer.opencl import DeviceArray
 from clinfer.opencl.in_process import NotCallable
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
@@ -33,16 +34,39 @@ class DevicePlan:
     def __init__(self, blueprint: Blueprint, compiler: Compiler) -> None:
         prepared = Prepared(blueprint, compiler)
         self.blueprint, self.scheduled = blueprint, prepared.scheduled
-        self._runner = _runner(prepared, compiler)
+        self._context, self._runner = compiler.context, _runner(prepared, compiler)
         log.debug("planned %d kernels as %d launches", len(self.scheduled), self.launch_count)
 
     @property
     def launch_count(self) -> int:
-        return self._runner.launch_count
+        return self._runner.launch_count * self.blueprint.items
 
     def run(self, values: Mapping[str, Any], recorder: Recorder, allocate: Allocate | None = None) -> dict[str, Any]:
         """With `allocate`, outputs that the device computed stay there."""
-        return self._runner.run(values, recorder, allocate)
+        if self.blueprint.items == 1:
+            return self._runner.run(values, recorder, allocate)
+        outputs = self._run_items({name: self._on_host(values[name]) for name in self.blueprint.graph.inputs}, recorder)
+        if allocate:
+            for name, array in outputs.items():
+                outputs[name] = DeviceArray(allocate(array.nbytes), array.shape, array.dtype)
+                self._context.queue.write(outputs[name].buffer, array)
+        return outputs
+
+    def _run_items(self, inputs: Mapping[str, Array], recorder: Recorder) -> dict[str, Any]:
+        items, results = self.blueprint.items, self.blueprint.graph.outputs
+        outputs = {name: np.empty((items, *each.shape[1:]), each.dtype) for name, each in results.items()}
+        for item in range(items):
+            given = {name: array[item : item + 1] for name, array in inputs.items()}
+            for name, array in self._runner.run(given, recorder, None).items():
+                outputs[name][item] = array[0]
+        return outputs
+
+    def _on_host(self, value: Array | DeviceArray) -> Array:
+        if not isinstance(value, DeviceArray):
+            return value
+        array = np.empty(value.shape, value.dtype)
+        self._context.queue.read(value.buffer, array)
+        return array
 
 
 def _runner(prepared: Prepared, compiler: Compiler) -> InPlace | Queued:
