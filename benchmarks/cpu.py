@@ -56,7 +56,7 @@ def measure(name: str, options: Options, threads: int) -> Row:
 
 
 def main() -> None:
-    parser = harness.make_parser(__doc__, ["fp32"], device="cpu")
+    parser = harness.make_parser(__doc__, ["main"], device="cpu")
     harness.add_tuning(parser)
     parser.add_argument("--rounds", type=int, default=5)
     options, device = harness.parse(parser)

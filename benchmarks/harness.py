@@ -14,6 +14,7 @@ from architectures import ARCHITECTURES
 from checks import Runner
 from model_cache import Feeds
 from models import MODELS
+from relatives import RELATIVES
 from report import Row
 
 import clinfer
@@ -24,12 +25,14 @@ __all__ = ["CATALOGUE", "Options", "add_tuning", "make_parser", "no_results", "p
 
 Options = argparse.Namespace
 
-CATALOGUE = MODELS | ARCHITECTURES
+CATALOGUE = MODELS | RELATIVES | ARCHITECTURES
 _ONNX = ["mobilenetv2", "resnet50", "vit", "minilm"]
 _MEDIAPIPE = ["face-detection", "face-landmark", "hand-landmark", "selfie-segmentation"]
 GROUPS = {
     "onnx": _ONNX,
     "mediapipe": _MEDIAPIPE,
+    "main": [*_ONNX, *_MEDIAPIPE],
+    "relatives": list(RELATIVES),
     "fp32": [*_ONNX, *_MEDIAPIPE, "resnet8", "vww"],
     "int8": [name for name in MODELS if name.endswith("-int8")],
     "set": list(MODELS),

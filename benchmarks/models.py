@@ -16,7 +16,7 @@ from model_cache import BenchmarkModel, Feeds, cache_folder, fill_cache
 from model_inputs import bert_tokens, normalised_pictures, pictures
 from torch_export import Exporter, exported, network
 
-__all__ = ["MODELS", "SHARED_MODELS", "BenchmarkModel"]
+__all__ = ["MODELS", "SHARED_MODELS", "BenchmarkModel", "mediapipe", "picture"]
 
 SHARED_MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"
 MEDIAPIPE_VERSION = "0.10.14"
@@ -59,7 +59,7 @@ def _mlperf_tiny(name: str, file: str, make_feeds: Callable[..., Feeds]) -> Benc
     return BenchmarkModel(name, "tflite", lambda path: shutil.copyfile(SHARED_MODELS / file, path), make_feeds)
 
 
-def _mediapipe(name: str, member: str, make_feeds: Callable[..., Feeds]) -> BenchmarkModel:
+def mediapipe(name: str, member: str, make_feeds: Callable[..., Feeds]) -> BenchmarkModel:
     def extract(path: Path) -> None:
         with zipfile.ZipFile(_mediapipe_wheel()) as wheel:
             path.write_bytes(wheel.read(f"mediapipe/modules/{member}.tflite"))
@@ -79,7 +79,7 @@ def _mediapipe_wheel() -> Path:
     return wheel
 
 
-def _picture(name: str, size: int, low: float = 0, high: float = 1, dtype: type = np.float32) -> Callable[..., Feeds]:
+def picture(name: str, size: int, low: float = 0, high: float = 1, dtype: type = np.float32) -> Callable[..., Feeds]:
     def make_feeds(rng: np.random.Generator, batch: int) -> Feeds:
         return {name: (low + (high - low) * pictures(rng, batch, size, size)).astype(dtype)}
 
@@ -110,17 +110,17 @@ def _int8(make_feeds: Callable[..., Feeds], scale: float, zero_point: int) -> Ca
 MODELS: dict[str, BenchmarkModel] = {
     model.name: model
     for model in [
-        _mlperf_tiny("resnet8", "resnet8_float.tflite", _picture("input_1", 32, 0, 255)),
-        _mlperf_tiny("vww", "vww_float.tflite", _picture("input_1", 96)),
-        _mlperf_tiny("resnet8-int8", "resnet8_int8.tflite", _picture("input_1_int8", 32, -128, 127, np.int8)),
-        _mlperf_tiny("vww-int8", "vww_int8.tflite", _picture("input_1_int8", 96, -128, 127, np.int8)),
+        _mlperf_tiny("resnet8", "resnet8_float.tflite", picture("input_1", 32, 0, 255)),
+        _mlperf_tiny("vww", "vww_float.tflite", picture("input_1", 96)),
+        _mlperf_tiny("resnet8-int8", "resnet8_int8.tflite", picture("input_1_int8", 32, -128, 127, np.int8)),
+        _mlperf_tiny("vww-int8", "vww_int8.tflite", picture("input_1_int8", 96, -128, 127, np.int8)),
         _mlperf_tiny("kws-int8", "kws_int8.tflite", _int8(_cepstra, 0.5847, 83)),
         _mlperf_tiny("kws-hybrid", "kws_hybrid.tflite", _cepstra),
         _mlperf_tiny("anomaly-int8", "anomaly_int8.tflite", _int8(_mel_spectra, 0.3910, 89)),
-        _mediapipe("face-detection", "face_detection/face_detection_short_range", _picture("input", 128, -1, 1)),
-        _mediapipe("face-landmark", "face_landmark/face_landmark", _picture("input_1", 192)),
-        _mediapipe("hand-landmark", "hand_landmark/hand_landmark_full", _picture("input_1", 224)),
-        _mediapipe("selfie-segmentation", "selfie_segmentation/selfie_segmentation", _picture("input_1", 256)),
+        mediapipe("face-detection", "face_detection/face_detection_short_range", picture("input", 128, -1, 1)),
+        mediapipe("face-landmark", "face_landmark/face_landmark", picture("input_1", 192)),
+        mediapipe("hand-landmark", "hand_landmark/hand_landmark_full", picture("input_1", 224)),
+        mediapipe("selfie-segmentation", "selfie_segmentation/selfie_segmentation", picture("input_1", 256)),
         _minilm(),
         _classifier("mobilenetv2", "dynamo", pretrained=False),
         _classifier("resnet50", "dynamo"),

@@ -25,6 +25,7 @@ def oracle(path: Path, feeds: Feeds) -> Outputs:
 
 
 def onnxruntime_session(path: Path, threads: int = 0) -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()

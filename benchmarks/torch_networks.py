@@ -9,7 +9,18 @@ import torch
 from model_inputs import normalised_pictures
 from torch import Tensor, nn
 
-__all__ = ["Selected", "SentenceEncoder", "calibrated", "minilm", "mobilenetv2", "resnet50", "roughened", "vit"]
+__all__ = [
+    "Selected",
+    "SentenceEncoder",
+    "bert",
+    "calibrated",
+    "minilm",
+    "mobilenetv2",
+    "resnet50",
+    "roughened",
+    "timm_classifier",
+    "vit",
+]
 
 
 class Selected(nn.Module):
@@ -65,14 +76,24 @@ def calibrated(network: nn.Module, size: int = 224) -> nn.Module:
     return network.eval()
 
 
-def minilm(seeded: bool) -> nn.Module:
+def bert(**config: Any) -> nn.Module:
     from transformers import BertConfig, BertModel
 
-    if not seeded:
-        pretrained = BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
-        return SentenceEncoder(pretrained)
-    config = BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
-    return SentenceEncoder(roughened(BertModel(config, add_pooling_layer=False)))
+    return SentenceEncoder(roughened(BertModel(BertConfig(**config), add_pooling_layer=False)))
+
+
+def minilm(seeded: bool) -> nn.Module:
+    from transformers import BertModel
+
+    if seeded:
+        return bert(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
+    return SentenceEncoder(BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False))
+
+
+def timm_classifier(name: str) -> nn.Module:
+    import timm
+
+    return calibrated(timm.create_model(name))
 
 
 def resnet50(seeded: bool) -> nn.Module:

@@ -17,6 +17,7 @@ def pytest_configure(config):
     config.add_cleanup(patch.undo)
     patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(platformdirs.user_cache_path("huggingface"))))
     patch.setenv("XDG_CACHE_HOME", scratch.name)
+    patch.setenv("ORT_DISABLE_TELEMETRY", "1")
     cache = platformdirs.user_cache_path("clinfer")
     if not cache.is_relative_to(Path(scratch.name)):
         raise pytest.UsageError(f"the tests cannot move the cache away from {cache} on this system")
