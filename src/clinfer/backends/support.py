@@ -7,6 +7,9 @@ from clinfer.graph import Tensor
 MOST_ELEMENTS = 2**31 - 2**20
 """Kernels index with 32 bits, and their last tile may hang over the end."""
 
+_PIXELS = 16
+"""The most windows in a tile, all but one of which may lie past the end."""
+
 _TYPES = frozenset(map(np.dtype, ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]))
 
 
@@ -19,6 +22,20 @@ def refusal(node: Tensor, doubles: bool) -> str | None:
             return "the device has no double precision (cl_khr_fp64)"
         if tensor.size > MOST_ELEMENTS:
             return f"a tensor of {tensor.size:,} elements is too large for 32-bit indices"
+    if (reach := _reach(node)) > MOST_ELEMENTS:
+        return f"positions up to {reach:,} are too large for 32-bit indices"
     if node.op == "bitcast" and {node.dtype.name, node.inputs[0].dtype.name} & {"float16", "bool"}:
         return "the bits of half and bool values are not kept inside kernels"
     return None
+
+
+def _reach(node: Tensor) -> int:
+    """A bound on the coordinates that a kernel works out on the way, where they can exceed every tensor's size."""
+    if node.op == "pad" and node.attrs["mode"] in ("reflect", "symmetric", "wrap"):
+        return 4 * max(extent for extent, pair in zip(node.shape, node.attrs["pads"], strict=True) if any(pair))
+    if node.op not in ("conv", "pool"):
+        return 0
+    axes = zip(
+        node.inputs[0].shape[1:-1], *(node.attrs[name] for name in ("pads", "strides", "dilations")), strict=True
+    )
+    return int(max((extent + sum(pair) + _PIXELS * stride + gap for extent, pair, stride, gap in axes), default=0))

@@ -113,9 +113,11 @@ def _concat(scope: Scope, step: Step, position: Position) -> Value | None:
 def data_index(scope: Scope, indices: int, position: Position, extent: Size) -> Index:
     """An index that comes from data. One out of range is reported, and reads the first element instead."""
     given = scope.read(indices, position)
-    wide = scope.named(given.converted("long" if given.scalar in ("long", "ulong", "uint") else "int"))
-    wrapped = scope.named(Value(f"{wide} < 0 ? {wide} + {extent} : {wide}", wide.scalar))
-    valid = scope.named(Value(f"(u{wide.scalar}){wrapped} < (u{wide.scalar}){extent}", "int"), "in")
+    width = "long" if given.scalar.endswith("long") else "int"
+    wrapped = wide = scope.named(given.converted(width))
+    if not given.scalar.startswith("u"):  # A huge unsigned index must not pass for one that counts from the end.
+        wrapped = scope.named(Value(f"{wide} < 0 ? {wide} + {extent} : {wide}", width))
+    valid = scope.named(Value(f"(u{width}){wrapped} < (u{width}){extent}", "int"), "in")
     if scope.steps[indices].op not in ("weights", "literal"):
         scope.lines.append(f"if (!{valid}) {scope.writer.report_fault()}")
     return scope.coordinate(f"{valid} ? (int){wrapped} : 0", extent)

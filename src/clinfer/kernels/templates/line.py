@@ -12,8 +12,17 @@ from clinfer.kernels.schedule import Schedule, powers_of_two
 from clinfer.kernels.target import Target
 from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.values import COMPUTED_AS, Value
-from clinfer.kernels.varying import Size, blocks, product
+from clinfer.kernels.varying import Size, blocks, present, product
 from clinfer.kernels.writer import KernelCode, KernelWriter
+
+
+def _countable(computation: Computation, parts: int) -> bool:
+    """Whether an int can number a scatter's work-items, which may be more than its elements."""
+    step = computation.main
+    if step.op != "scatter":
+        return True
+    lines = present(step.size) // present(step.shape[step.attr("axis")])
+    return parts <= 1 << 16 and lines * parts <= 1 << 30
 
 
 @dataclass(frozen=True)
@@ -30,14 +39,17 @@ class Line(Schedule):
 
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
-        return cls(min(16 if target.cpu else 64, target.max_group_size), 1 if target.cpu else 64)
+        parts = 1 if target.cpu else 64
+        while parts > 1 and not _countable(computation, parts):
+            parts //= 2
+        return cls(min(16 if target.cpu else 64, target.max_group_size), parts)
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         parts = {"parts": powers_of_two(1, 1024)} if computation.main.op == "scatter" else {}
         return {**parts, "group": powers_of_two(1, 256)}
 
     def fits(self, computation: Computation, target: Target) -> bool:
-        return self.group <= target.max_group_size
+        return self.group <= target.max_group_size and (self.parts == 1 or _countable(computation, self.parts))
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         step = kernel.computation.main

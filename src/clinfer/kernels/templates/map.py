@@ -12,6 +12,9 @@ from clinfer.kernels.target import Target
 from clinfer.kernels.varying import Size, blocks, divides, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
 
+MOST_OVERHANG = 1 << 20
+"""How far past a tensor's end a kernel may count. Tensors leave that much room below the largest int."""
+
 
 def innermost(shape: Sequence[Size]) -> Size:
     return next((extent for extent in reversed(shape) if extent != 1), 1)
@@ -45,7 +48,8 @@ class Map(Schedule):
         return {"lanes": powers_of_two(1, target.lanes), **spread}
 
     def fits(self, computation: Computation, target: Target) -> bool:
-        return self.lanes in (1, 2, 4, 8, 16) and self.group <= target.max_group_size
+        taken = self.lanes * self.run * self.group
+        return self.lanes in (1, 2, 4, 8, 16) and self.group <= target.max_group_size and taken <= MOST_OVERHANG
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         shape, size = kernel.computation.main.shape, kernel.computation.main.size

@@ -13,7 +13,7 @@ from clinfer.kernels.index import ZERO, Index, Position, unflatten, variable, ve
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
-from clinfer.kernels.templates.map import innermost
+from clinfer.kernels.templates.map import MOST_OVERHANG, innermost
 from clinfer.kernels.values import BYTES, COMPUTED_AS, Value, literal
 from clinfer.kernels.varying import blocks, divides, product, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
@@ -98,6 +98,7 @@ class Reduction(Schedule):
             self.lanes in (1, 2, 4, 8, 16)
             and self.team.bit_count() == 1
             and (self.team == 1 or self.run == 1)
+            and (self.teams == 1 or self.teams * self.run <= MOST_OVERHANG)
             and items <= target.max_group_size
             and (self.team == 1 or items * totals * (1 if rows.along else self.lanes) <= target.local_memory)
         )
