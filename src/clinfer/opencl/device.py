@@ -9,6 +9,7 @@ from typing import Literal
 import pyopencl as cl
 
 from clinfer.errors import DeviceError, OptionError
+from clinfer.opencl import icd
 from clinfer.opencl.driver import Handle, calls
 
 Kind = Literal["gpu", "cpu", "accelerator"]
@@ -20,6 +21,7 @@ _INSTALL_ADVICE = {
     "from conda-forge",
     "win32": "install your GPU's current graphics driver or, for the CPU, Intel's CPU Runtime for OpenCL Applications",
 }
+INSTALL_ADVICE = _INSTALL_ADVICE.get(sys.platform, _INSTALL_ADVICE["linux"])
 
 
 @dataclass(frozen=True)
@@ -84,15 +86,38 @@ def devices() -> list[Device]:
 
 
 def select_device(spec: str | int | Device = "auto") -> Device:
-    """The best device that fits "auto", "gpu", "cpu", an index, or part of a device's, vendor's or driver's name."""
+    """The best device that fits "auto", "gpu", "cpu", an index, or part of a device's, vendor's or driver's name.
+
+    The path of a driver's library picks that driver's best device, whether or not an ICD file names it.
+    """
     if isinstance(spec, Device):
         return spec
-    return choose(devices(), spec)
+    return max(_devices_of(str(spec)), key=_merit) if icd.names_library(spec) else choose(devices(), spec)
+
+
+def platforms() -> list[tuple[str, str]]:
+    """The name and version of each platform that the loader found, with or without devices."""
+    with calls:
+        return list(dict.fromkeys((each.name.strip(), each.version.strip()) for each in _or_nothing(cl.get_platforms)))
+
+
+def _devices_of(library: str) -> list[Device]:
+    with calls:
+        offered = {(each.name, each.version) for each in icd.driver_platforms(library)}
+    icd.add_to_loader(library)
+    if found := [device for device in devices() if (device.platform, device.platform_version) in offered]:
+        return found
+    if offered - set(platforms()):
+        raise DeviceError(
+            f"the OpenCL loader has not taken {library}. It looks for drivers only once: name the library before any "
+            f"other use of OpenCL, or start the program with {icd.EXTRA_LIBRARIES}={library}"
+        )
+    raise DeviceError(f"{library} has no device: `clinfer doctor --library {library}` may tell why")
 
 
 def choose(available: list[Device], spec: str | int) -> Device:
     if not available:
-        raise DeviceError(f"no OpenCL driver was found: {_INSTALL_ADVICE.get(sys.platform, _INSTALL_ADVICE['linux'])}")
+        raise DeviceError(f"no OpenCL driver was found: {INSTALL_ADVICE}. `clinfer doctor` looks for other causes")
     wanted = str(spec).strip().lower()
     if re.fullmatch(r"-?[0-9]+", wanted):
         fitting = [device for device in available if device.index == int(wanted)]

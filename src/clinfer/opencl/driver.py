@@ -1,16 +1,14 @@
 """The border with the driver: its failures become ours, and a forked child stays out."""
 
-import atexit
 import os
-import shutil
-import tempfile
-from contextlib import suppress
+import threading
 from types import TracebackType
 from typing import Any
 
 import pyopencl as cl
 
 from clinfer.errors import DeviceError, OptionError
+from clinfer.opencl import pocl_cache
 
 Handle = Any
 """A pyopencl object."""
@@ -56,12 +54,14 @@ class _Calls:
 
     def __init__(self) -> None:
         self._started = False
+        self._starting = threading.RLock()
         self.forked = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
         self.forked = self._started
+        self._starting = threading.RLock()  # The child may have inherited it taken.
 
     def __enter__(self) -> None:
         if self.forked:
@@ -70,8 +70,10 @@ class _Calls:
                 "use multiprocessing's 'spawn' method, or fork before the first use"
             )
         if not self._started:
-            self._started = True
-            _find_pocl_a_folder()
+            with self._starting:  # A second thread must not start a driver meanwhile.
+                if not self._started:
+                    pocl_cache.claim()
+                    self._started = True
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, cl.Error):
@@ -79,21 +81,6 @@ class _Calls:
 
 
 calls = _Calls()
-
-
-def _find_pocl_a_folder() -> None:
-    """PoCL offers no device when it cannot write to its own cache, as under a read-only home. Lend it a folder."""
-    if os.name != "posix" or "POCL_CACHE_DIR" in os.environ:
-        return
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    nearest = os.path.abspath(os.path.join(home, "pocl", "kcache"))
-    while not os.path.exists(nearest):
-        nearest = os.path.dirname(nearest)
-    if os.path.isdir(nearest) and os.access(nearest, os.W_OK):
-        return
-    with suppress(OSError):
-        folder = os.environ["POCL_CACHE_DIR"] = tempfile.mkdtemp(prefix="clinfer-pocl-")
-        atexit.register(lambda: None if calls.forked else shutil.rmtree(folder, ignore_errors=True))
 
 
 def retain(kind: Handle, borrowed: object) -> Handle:
