@@ -24,6 +24,9 @@ _COMMANDS = {
     "bench": "Time a model.",
     "profile": "Show where the time of one run goes.",
     "inspect": "Show a model's inputs, outputs, kernels and memory.",
+    "compare": "Find the first layer at which two runs diverge.",
+    "doctor": "Try the drivers, and say what to do about any trouble.",
+    "selftest": "Check every kernel family on a device.",
     "cache": "Show or clear the cache of compiled programs.",
 }
 """Each is the function of that name in the module of that name."""

@@ -1,0 +1,170 @@
+"""Checks every kernel family on one device, in a child process that is started again after each crash."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from clinfer.diagnosis import probes
+from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
+from clinfer.diagnosis.isolation import ChildLost, Send, isolated
+from clinfer.diagnosis.rig import Rig, Way, WrongResult, wandering
+from clinfer.diagnosis.series import VARYING, in_many_shapes, network
+from clinfer.errors import DeviceError, Error, OptionError
+from clinfer.kernels import FAMILIES
+from clinfer.opencl import BuildError, Context
+from clinfer.progress import Progress
+from clinfer.runtime.options import target_for
+
+Status = Literal["passed", "wrong", "build failed", "error", "crashed", "hung", "skipped"]
+
+PRECISIONS = ("fp32", "fp16")
+TOLERANCE = 1e-4
+MOST_LOSSES_IN_A_ROW = 5
+"""After so many crashes or hangs the driver is taken to be beyond testing."""
+
+
+class Check(NamedTuple):
+    """`seed` picks other schedules than the defaults, unless it is 0."""
+
+    family: str
+    precision: str
+    case: str
+    seed: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.family}/{self.precision}/{self.case}" + f"/schedule{self.seed}" * (self.seed > 0)
+
+
+@dataclass
+class Outcome:
+    """`detail` is a message, a build log or a crashed driver's last words. Only a failure has it, and `sources`."""
+
+    check: str
+    status: Status
+    error: float | None = None
+    schedules: list[str] = field(default_factory=list)
+    detail: str = ""
+    sources: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    versions: dict[str, str]
+    device: dict[str, Any]
+    family: str
+    outcomes: list[Outcome]
+
+    @property
+    def failures(self) -> list[Outcome]:
+        return [each for each in self.outcomes if each.status != "passed"]
+
+
+def checks_for(own_family: str, families: Sequence[str], full: bool) -> list[Check]:
+    """Every template of every family, in both precisions. Unless `full`, the other cases are for the device's own."""
+    checks = []
+    for family in sorted(families, key=lambda each: each != own_family):
+        further = [name for name in CASES if name not in REPRESENTATIVE] + [f"shapes_{name}" for name in VARYING]
+        for turn, precision in enumerate(PRECISIONS):
+            checks += [Check(family, precision, name) for name in (*REPRESENTATIVE, "network")]
+            if full or family == own_family:
+                checks += [Check(family, precision, name) for name in (further if full else further[turn::2])]
+            retuned = list(REPRESENTATIVE) if full or family == own_family else list(REPRESENTATIVE)[turn::2]
+            checks += [Check(family, precision, name, 1 + turn) for name in retuned]
+    return checks
+
+
+def self_test(device: str, only: Sequence[str], full: bool, patience: float, progress: Progress) -> Report:
+    """With `only`, just the checks whose names contain one of those texts, out of the full list."""
+    try:
+        facts, own_family, families = isolated(describe, device, patience=patience)
+    except ChildLost as lost:
+        raise DeviceError(f"opening the device {lost}: `clinfer doctor` may tell why") from None
+    checks = checks_for(own_family, families, full or bool(only))
+    if idle := [part for part in only if not any(part in str(check) for check in checks)]:
+        raise OptionError(f"no check's name contains {idle[0]!r}; they are like {checks[0]} and {checks[-1]}")
+    checks = [check for check in checks if not only or any(part in str(check) for part in only)]
+    outcomes = []
+    progress("testing", 0, len(checks))
+    for outcome in _supervised(device, checks, patience):
+        outcome.detail = _without_private_paths(outcome.detail)
+        outcomes.append(outcome)
+        progress("testing", len(outcomes), len(checks))
+    return Report(probes.versions(), facts, own_family, outcomes)
+
+
+def _supervised(device: str, checks: Sequence[Check], patience: float) -> Iterator[Outcome]:
+    waiting, losses = list(checks), 0
+    while waiting and losses < MOST_LOSSES_IN_A_ROW:
+        sources: list[str] = []
+        try:
+            for news in isolated(run_checks, device, waiting, patience=patience):
+                if "building" in news:
+                    sources += news["building"]
+                    continue
+                outcome = Outcome(str(waiting.pop(0)), **news)
+                outcome.sources = [] if outcome.status == "passed" else list(dict.fromkeys(sources))
+                sources, losses = [], 0
+                yield outcome
+        except DeviceError as error:
+            if not waiting:  # All was checked, and only closing the device failed.
+                return
+            losses += 1
+            status: Status = "error" if not isinstance(error, ChildLost) else "hung" if error.hung else "crashed"
+            detail = f"{error}\n{getattr(error, 'output', '')}".strip()
+            yield Outcome(str(waiting.pop(0)), status, detail=detail, sources=list(dict.fromkeys(sources)))
+    yield from (Outcome(str(check), "skipped", detail="the driver kept failing") for check in waiting)
+
+
+def _without_private_paths(text: str) -> str:
+    """Compilers name their scratch files, and a traceback its modules."""
+    places = {os.getcwd(): ".", tempfile.gettempdir(): "$TMPDIR", os.path.expanduser("~"): "~"}
+    for place in sorted(places, key=len, reverse=True):
+        if len(place) > 1:
+            text = text.replace(place + os.sep, places[place] + os.sep)
+    return text
+
+
+def describe(send: Send, device: str) -> None:
+    """In the child: the device's facts, its own family, and all the families that it can run."""
+    with Context(device, cache=None) as context:
+        send(probes.facts_of(context.device))
+        own = target_for(context).family
+        send(own)
+        send([family for family in FAMILIES if family != "nvidia" or own == "nvidia"])
+
+
+def run_checks(send: Send, device: str, checks: Sequence[Sequence[Any]]) -> None:
+    """In the child. It ends after a failed call to the driver, which may have left the context unusable."""
+    with Context(device, cache=None) as context:
+        for check in checks:
+            result = _run_check(send, context, Check(*check))
+            send(result)
+            if result["status"] == "error":
+                return
+
+
+def _run_check(send: Send, context: Context, check: Check) -> dict[str, Any]:
+    rig = Rig(context, Way(check.family, "fused", check.precision))
+    # Sent ahead, as there may be no afterwards.
+    rig.compiler.before_building = lambda sources: send({"building": sources})
+    if check.case.startswith("shapes_"):
+        cases = in_many_shapes(VARYING[check.case.removeprefix("shapes_")], 3)
+    else:
+        cases = [network if check.case == "network" else CASES[check.case]]
+    result: dict[str, Any] = {"status": "passed"}
+    try:
+        for case in cases:
+            plan = rig.check(case, TOLERANCE, wandering(check.seed) if check.seed else None)
+        result["schedules"] = list(dict.fromkeys(str(each.schedule) for each in plan.scheduled.values()))
+    except WrongResult as error:
+        result = {"status": "wrong", "detail": str(error)}
+    except BuildError as error:
+        return {"status": "build failed", "detail": str(error)}
+    except Error as error:
+        return {"status": "error", "detail": str(error)}
+    finally:
+        rig.compiler.release()
+    return result | {"error": rig.largest_error if math.isfinite(rig.largest_error) else None}

@@ -1,0 +1,58 @@
+"""Builds a graph together with seeded inputs for it."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from clinfer.graph import Array, Builder, Graph, Layer, Tensor
+
+Outputs = Tensor | list[Tensor] | dict[str, Tensor]
+Case = Callable[["Sketch"], Outputs]
+
+
+@functools.cache
+def _layer(op: str, number: int) -> Layer:
+    """The same object each time that a sketch is drawn, as a model's layers are for each shape."""
+    return Layer(f"{op}{number}", op)
+
+
+class Sketch(Builder):
+    """A builder that makes up seeded inputs, and credits each node to a layer of its own."""
+
+    def __init__(self, half: bool = False, seed: int = 0) -> None:
+        super().__init__()
+        self.half, self.random = half, np.random.default_rng(seed)
+        self.inputs: dict[str, Tensor] = {}
+        self.feeds: dict[str, Array] = {}
+        self._counts: Counter[str] = Counter()
+
+    def node(self, op: str, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:
+        self._counts[op] += 1
+        self.layers = (_layer(op, self._counts[op]),)
+        return super().node(op, inputs, **attrs)
+
+    def feed(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+        name, array = f"x{len(self.feeds)}", np.array(values, dtype, order="C")
+        self.inputs[name], self.feeds[name] = self.input(array.shape, array.dtype), array
+        return self.inputs[name]
+
+    def floats(self, *shape: int) -> Tensor:
+        """Stored in half precision if the sketch is, as a model's edges never are."""
+        return self.cast(self.feed(self.random.standard_normal(shape), "f2" if self.half else "f4"), np.float32)
+
+    def integers(self, low: int, high: int, *shape: int, dtype: DTypeLike = np.int32) -> Tensor:
+        return self.feed(self.random.integers(low, high, shape), dtype)
+
+    def weights(self, *shape: int) -> Tensor:
+        return self.constant(self.random.standard_normal(shape) / np.sqrt(np.prod(shape[:-1])), np.float32)
+
+    def graph(self, outputs: Outputs) -> Graph:
+        listed = [outputs] if isinstance(outputs, Tensor) else outputs
+        named = listed if isinstance(listed, dict) else {f"y{at}": each for at, each in enumerate(listed)}
+        if self.half:
+            named = {name: self.cast(each, "f2") if each.dtype == "f4" else each for name, each in named.items()}
+        return Graph(self.inputs, named)

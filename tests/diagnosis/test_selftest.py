@@ -1,0 +1,87 @@
+import getpass
+import json
+import socket
+from pathlib import Path
+
+import pytest
+from diagnosis import faulty_driver
+
+from clinfer.diagnosis import selftest
+from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
+
+
+def only(*parts):
+    return [each for part in parts for each in ("--only", part)]
+
+
+def saved():
+    return json.loads(Path("clinfer-selftest.json").read_text())
+
+
+@pytest.fixture
+def faulty(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setattr(selftest, "run_checks", faulty_driver.run_checks)
+
+
+def test_what_is_checked():
+    families = ["cpu", "desktop", "mobile"]
+    usual, full = (selftest.checks_for("mobile", families, full) for full in (False, True))
+    assert set(usual) < set(full)
+    assert len(set(map(str, full))) == len(full)
+    assert {check.case for check in usual if check.family == "mobile"} > CASES.keys()
+    for way in ((family, precision) for family in families for precision in ("fp32", "fp16")):
+        assert {check.case for check in usual if check[:2] == way} >= {*REPRESENTATIVE, "network"}
+        assert {check.case for check in full if check[:2] == way} > CASES.keys()
+        assert any(check.seed for check in usual if check[:2] == way)
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_sound_device_passes(cli, context_on, kind):
+    device = context_on(kind).device
+    assert "3 checks passed" in cli("selftest", "-d", kind, *only("mobile/fp16/matmul_odd", "cpu/fp32/scalar")).out
+    report = saved()
+    assert (report["passed"], report["device"]["name"]) == (True, device.name)
+    assert {"clinfer", "pyopencl", "python", "system"} <= report["versions"].keys()
+    _, default, other = report["outcomes"]
+    assert 0 < default["error"] < 1e-2
+    assert default["schedules"] != other["schedules"]
+    assert not default["sources"]
+
+
+@pytest.mark.slow
+def test_chains_and_varying_shapes(cli):
+    report = json.loads(cli("selftest", "--json", *only("cpu/fp32/network", "desktop/fp16/shapes_softmax")).out)
+    assert [each["status"] for each in report["outcomes"]] == ["passed", "passed"]
+    assert report == saved()
+
+
+def test_each_kind_of_failure_is_reported_and_survived(cli, faulty):
+    cases = {"max_pool_int8": "crashed", "sum_of_all": "build failed", "concat_uneven": "wrong", "scalar": "passed"}
+    out = cli("selftest", *only(*(f"desktop/fp32/{name}" for name in cases)), status=1).out
+    outcomes = {each["check"].removeprefix("desktop/fp32/"): each for each in saved()["outcomes"]}
+    assert {name: outcomes[name]["status"] for name in cases} == cases
+    assert "Segmentation fault" in outcomes["max_pool_int8"]["detail"]
+    assert "void run_pool" in outcomes["max_pool_int8"]["sources"][0]
+    assert "~/secret.cl" in outcomes["sum_of_all"]["detail"]
+    assert outcomes["concat_uneven"]["error"] > 0.1
+    assert "desktop/fp32/max_pool_int8" in out
+    text = Path("clinfer-selftest.json").read_text()
+    assert not [
+        private
+        for private in (f"{Path.home()}/", f"/{getpass.getuser()}/", f'"{socket.gethostname()}"')
+        if private in text
+    ]
+
+
+@pytest.mark.slow
+def test_a_hang_and_a_driver_beyond_testing(cli, faulty, monkeypatch):
+    monkeypatch.setattr(selftest, "MOST_LOSSES_IN_A_ROW", 2)
+    names = ("desktop/fp32/max_pool_int8", "desktop/fp32/scatter_max", "desktop/fp32/scalar")
+    cli("selftest", "--timeout", 15, *only(*names), status=1)
+    assert [each["status"] for each in saved()["outcomes"]] == ["crashed", "hung", "skipped"]
+
+
+def test_refusals(cli):
+    assert "no check's name contains 'nonsense'" in cli("selftest", "--only", "nonsense", status=1).err
+    assert "no OpenCL device fits" in cli("selftest", "--device", "no such", status=1).err
