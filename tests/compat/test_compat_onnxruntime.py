@@ -24,7 +24,7 @@ ON_HOST = [(OPENCL, {"backends": "reference"})]
 
 
 def parse(text, ir_version=9):
-    return onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": 18]> {text}')
+    return onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": 18, "ai.onnx.ml": 3]> {text}')
 
 
 def random(*shape):
@@ -48,10 +48,10 @@ def classifier():
 def oddities():
     model = parse("""oddities (
         float[N, 3, ?] x, float[] any_rank, float[3, 1] w, seq(float[2]) list, optional(float[2]) maybe,
-        double[1] negative, string[unk__7] words, float16 half
+        double[1] negative, string[unk__7] words, float16 half, float[N, 2] votes
     ) => (
         float[?, ?, ?] y, float[] z, float[A, B, C] renamed, int64[] shape, seq(float[2]) same_list, bool given,
-        int64[?, ?] places, double[K] doubles, string[?] same_words, float16 same_half
+        int64[?, ?] places, double[K] doubles, string[?] same_words, float16 same_half, seq(map(int64, float)) tally
     ) <float[3, 1] w = {1, 2, 3}> {
         y = Add(x, w)
         z = Relu(any_rank)
@@ -63,6 +63,7 @@ def oddities():
         doubles = Neg(negative)
         same_words = Identity(words)
         same_half = Identity(half)
+        tally = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 7]>(votes)
     }""")
     model.graph.input[5].type.tensor_type.shape.dim[0].dim_value = -1
     return model.SerializeToString()
@@ -130,7 +131,7 @@ def test_runs_on_the_best_device_whatever_is_named(sessions):
 @pytest.mark.parametrize("extra", [{}, {"w": random(3, 1), "maybe": random(2)}])
 def test_values_that_are_not_plain_tensors(extra):
     feeds = {"x": random(2, 3, 2), "any_rank": random(4), "list": [random(2)], "negative": np.ones(3)}
-    feeds |= {"words": np.array(["a", "bc"]), "half": np.array(1.5, np.float16), **extra}
+    feeds |= {"words": np.array(["a", "bc"]), "half": np.array(1.5, np.float16), "votes": random(2, 2), **extra}
     assert_same(*(ort.InferenceSession(oddities()).run(None, feeds) for ort in BOTH))
 
 

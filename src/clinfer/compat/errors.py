@@ -7,7 +7,7 @@ from clinfer.errors import Error
 
 
 def failure(ours: type[Error], theirs: type[Exception], message: str) -> Error:
-    return _both((ours, theirs))(message)
+    return _both(ours, theirs)(message)  # type: ignore[arg-type]  # mypy doubts that exception classes hash.
 
 
 def translated(error: Error, theirs: type[Exception]) -> Error:
@@ -16,9 +16,7 @@ def translated(error: Error, theirs: type[Exception]) -> Error:
 
 
 @functools.cache
-def _both(kinds: tuple[type[Error], type[Exception]]) -> type[Error]:
-    ours, theirs = kinds
-
+def _both(ours: type[Error], theirs: type[Exception]) -> type[Error]:
     def reduce(self: Error) -> tuple[object, ...]:
         return failure, (ours, theirs, str(self))  # The class has no name to be found by in another process.
 
