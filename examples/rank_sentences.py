@@ -18,6 +18,7 @@ import clinfer
 from clinfer.opencl import Device, select_device
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+BATCH = 32
 QUERY = "What should I cook tonight?"
 SENTENCES = [
     "The last train to the airport leaves at midnight.",
@@ -30,11 +31,15 @@ SENTENCES = [
 ]
 
 
-def tokenize(texts: list[str]) -> dict[str, np.ndarray]:
+def load_tokenizer() -> Tokenizer:
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.enable_truncation(256)
     # Tuning results belong to a shape. Padded like this, most queries give the same one.
     tokenizer.enable_padding(pad_to_multiple_of=32)
+    return tokenizer
+
+
+def tokenize(tokenizer: Tokenizer, texts: list[str]) -> dict[str, np.ndarray]:
     encodings = tokenizer.encode_batch(texts)
     return {
         "input_ids": np.array([each.ids for each in encodings]),
@@ -43,9 +48,8 @@ def tokenize(texts: list[str]) -> dict[str, np.ndarray]:
     }
 
 
-def embed(session: clinfer.Session, texts: list[str]) -> np.ndarray:
+def embed(session: clinfer.Session, tokens: dict[str, np.ndarray]) -> np.ndarray:
     """A unit vector for each text: the direction of the mean of its tokens' states."""
-    tokens = tokenize(texts)
     states = session.run(tokens)["last_hidden_state"]
     sums = (states * tokens["attention_mask"][..., None]).sum(axis=1)
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
@@ -81,24 +85,30 @@ def open_model(device: Device, budget: float) -> Iterator[clinfer.Session]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("query", nargs="*", help=f"(default: {QUERY})")
+    parser.add_argument("--file", type=Path, help="search the lines of this file, and show the best ten")
     parser.add_argument("--device", default="auto", help="auto, gpu, cpu, an index, or part of a name")
     parser.add_argument("--budget", type=float, default=15, help="seconds of tuning on the first run (default: 15)")
     options = parser.parse_args()
     query = " ".join(options.query) or QUERY
+    sentences = SENTENCES
+    if options.file:
+        sentences = [line.strip() for line in options.file.read_text("utf-8").splitlines() if line.strip()]
+    tokenizer, texts = load_tokenizer(), [query, *sentences]
+    batches = (tokenize(tokenizer, texts[start : start + BATCH]) for start in range(0, len(texts), BATCH))
 
     device = select_device(options.device)
     print(f"Running on {device}")
     with open_model(device, options.budget) as session:
-        vectors = embed(session, [query, *SENTENCES])
+        vectors = np.concatenate([embed(session, batch) for batch in batches])
     print(f"\n{query}")
-    for similarity, sentence in sorted(zip(vectors[1:] @ vectors[0], SENTENCES, strict=True), reverse=True):
+    for similarity, sentence in sorted(zip(vectors[1:] @ vectors[0], sentences, strict=True), reverse=True)[:10]:
         print(f"  {similarity:6.3f}  {sentence}")
 
 
 if __name__ == "__main__":
     try:
         main()
-    except clinfer.Error as error:
+    except (clinfer.Error, OSError, UnicodeError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

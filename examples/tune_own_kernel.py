@@ -6,9 +6,11 @@ The first run measures. Later runs find the result in the file, and compile noth
 """
 
 import argparse
+import sys
 
 import numpy as np
 
+import clinfer
 from clinfer.opencl import Context
 from clinfer.tuning import KernelTask, Tuner
 
@@ -67,4 +69,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except clinfer.Error as error:
+        sys.exit(f"error: {error}")

@@ -29,7 +29,7 @@ def similarities(query, sentences):
 
 
 @pytest.mark.slow
-def test_ranks_by_meaning_and_tunes_only_once(monkeypatch, capsys):
+def test_ranks_by_meaning_and_tunes_only_once(monkeypatch, capsys, tmp_path):
     example = runpy.run_path(str(EXAMPLE))
     device = select_device()
 
@@ -54,3 +54,7 @@ def test_ranks_by_meaning_and_tunes_only_once(monkeypatch, capsys):
     assert "tuning" not in preamble
     assert "rain" in best
     assert example["tuning_file"](device).read_text() == results
+
+    lines = [f"There are {count} chairs." for count in range(32)] + ["", "  Le café est fermé."]
+    (tmp_path / "lines.txt").write_text("\n".join(lines), "utf-8")
+    assert run("A closed coffee shop", "--file", str(tmp_path / "lines.txt"))[1] == "Le café est fermé."
