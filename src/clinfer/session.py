@@ -12,7 +12,7 @@ from weakref import WeakSet
 import numpy as np
 
 from clinfer.backends.names import parse_backends
-from clinfer.errors import ClosedError, Error, InputError, ModelError, OptionError
+from clinfer.errors import ClosedError, DeviceError, Error, InputError, ModelError, OptionError
 from clinfer.formats import ModelSource, load_model
 from clinfer.formats.model import Model, TensorInfo, Values
 from clinfer.opencl import Context, Device, DeviceArray
@@ -209,6 +209,8 @@ class Session:
                 fresh = self._engine.run(self._model.start, values, recorder, allocate)
             except ModelError as error:
                 raise blamed(error, self._model, values) from None
+            except MemoryError as error:
+                raise DeviceError(f"the host is out of memory: {error}") from error
             outputs = {}
             for info in self._model.outputs:
                 value = values[info.name]

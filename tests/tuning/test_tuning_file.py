@@ -43,6 +43,12 @@ def test_a_malformed_row_is_named_and_nothing_is_written(tmp_path, bad):
     assert file.path.read_bytes() == content
 
 
+def test_a_spreadsheets_blank_rows_and_capitals_load_and_its_quotes_are_blamed_on_their_row():
+    assert table.parse(b"ID;LWS_X\n;;;;\na;1;1;1\n", "t.csv").rows == [("a", "a;1;1;1")]
+    with pytest.raises(TuningFileError, match="line 2: expected id;x;y;z"):
+        table.parse(b'"id";"lws";"clinfer-format=1"\n"a";"1";"1";"1"\n', "t.csv")
+
+
 def test_a_later_format_is_refused():
     with pytest.raises(TuningFileError, match="format '2'"):
         table.parse(b"id;lws;clinfer-format=2\n", "t.csv")

@@ -225,6 +225,8 @@ class Context:
             raise DeviceError(
                 f"a buffer of {nbytes:,} bytes exceeds the {self.device.max_allocation:,} that {self.device} allows"
             )
+        if self.device.is_pocl and self.device.kind == "cpu":
+            flags |= cl.mem_flags.ALLOC_HOST_PTR  # Or PoCL allocates at first use, and aborts if it cannot.
         with calls:
             try:
                 # OpenCL has no empty buffers.

@@ -1,10 +1,11 @@
 """What buffers, images, programs, kernels and queues share: a handle that is given up at a known moment."""
 
+import ctypes
 from typing import Self
 from weakref import WeakSet
 
 from clinfer.errors import ClosedError
-from clinfer.opencl.driver import Handle
+from clinfer.opencl.driver import Handle, calls
 
 
 class Resource:
@@ -31,12 +32,20 @@ class Resource:
 
     def release(self) -> None:
         """Give up the object and all that was made from it. Commands already enqueued still finish."""
+        self._spare_if_forked()
         # Should Ctrl-C strike here, this counts as released, and the object lives on for the dependents left.
         self._parting, self._handle = self._parting if self._handle is None else self._handle, None
         for dependent in list(self._dependents):
             dependent._lose(self)
         self._dependents.clear()
         self._parting = self._owner = None
+
+    def _spare_if_forked(self) -> None:
+        """Releasing can wait for the driver's threads, which a forked child lacks. There, nothing is ever let go."""
+        if calls.forked:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(vars(self).values())))
+
+    __del__ = _spare_if_forked
 
     def _lose(self, needed: "Resource") -> None:
         self.release()

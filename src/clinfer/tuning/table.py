@@ -75,9 +75,9 @@ def parse(content: bytes, path: object) -> Table:
     for number, raw in enumerate(content.splitlines(), 1):
         try:
             line = raw.decode("utf-8-sig")
-            if not line.strip():
+            if not line.replace(";", "").strip():  # A spreadsheet saves a blank row as separators.
                 continue
-            if first and "lws" in line and not line.startswith("clinfer-"):
+            if first and "lws" in line.lower() and not line.startswith("clinfer-"):
                 _check_version(line)
                 table.header = line
             else:
@@ -111,7 +111,7 @@ def parse_row(line: str) -> tuple[str, Entry | None]:
 
 def _check_version(header: str) -> None:
     _, marked, rest = header.partition(_VERSION_MARK)
-    version = rest.split(";")[0].strip()
+    version = rest.split(";")[0].strip().strip('"')
     if marked and version != str(_VERSION):
         raise ValueError(f"the file has format {version[:20]!r}, and this clinfer reads format {_VERSION}")
 
