@@ -1,12 +1,13 @@
 """Runs a model's stages with NumPy alone, so that a fault found here is the importer's."""
 
 from clinfer.formats import load_model
+from clinfer.formats.model import Model
 from clinfer.graph import evaluate
 
 
 def run_model(source, feeds, stages=None):
     """The outputs in order. `stages` gathers every stage that ran."""
-    model = load_model(source)
+    model = source if isinstance(source, Model) else load_model(source)
 
     def run(part, values):
         while part is not None:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from onnx_format.onnx_models import Fixed, check, compare, floats, integers, one_node, parsed
+from onnx_format.onnx_models import Fixed, check, compare, floats, integers, one_node, oracle, parsed
 from onnx_format.stage_driver import run_model
 
 from clinfer.errors import InputError, ModelError
@@ -213,3 +213,9 @@ def test_coverage_says_how_each_operator_runs():
     names = ["Conv", "com.microsoft.QGemm", "NegativeLogLikelihoodLoss", "Loop", "Det", "MaxRoiPool"]
     assert [coverage[name] for name in names] == ["device", "device", "function", "driven", "host", "unsupported"]
     assert set(coverage.values()) == set(HANDLINGS)
+
+
+def test_zip_map_gives_a_dict_for_each_row():
+    model, feeds = one_node("ai.onnx.ml.ZipMap", [floats(3, 2)], classlabels_strings=["cat", "dog"])
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    assert run_model(model.SerializeToString(), feeds) == oracle(model, feeds)

@@ -29,14 +29,14 @@ def test_if(run, sign):
     assert_same(run(branching(), {"x": sign * X}), litert(branching(), {"x": sign * X}))
 
 
-def looping(increment=1):
+def looping(increment=1, grows=True):
     """Adds a row in each round."""
     model = ModelWriter()
     condition, body, graph = model.subgraph(), model.subgraph(), model.main
     count, _ = condition.input("count", (), np.int32), condition.input("rows", (-1, 6))
     condition.output(condition.apply("LESS", [count, condition.constant(3)], kind=np.bool_))
     count, rows = body.input("count", (), np.int32), body.input("rows", (-1, 6))
-    if increment:
+    if grows:
         total = body.apply("SUM", [rows, body.constant([0])], options("Reducer", keepDims=True))
         rows = body.apply("CONCATENATION", [rows, total], options("Concatenation"))
     body.output(body.apply("ADD", [count, body.constant(increment)], kind=np.int32), rows)
@@ -55,7 +55,7 @@ def test_while_with_a_state_that_grows(run, start):
 
 def test_a_loop_that_cannot_end_is_an_error(run):
     with pytest.raises(ModelError, match=r"WHILE.*never end"):
-        run(looping(increment=0), {"count": np.array(0, np.int32), "rows": X})
+        run(looping(increment=0, grows=False), {"count": np.array(0, np.int32), "rows": X})
 
 
 def test_the_host_drives_only_what_it_must():

@@ -1,11 +1,18 @@
 """Maps a model's files into memory, so that weights take none of their own on the way to the device."""
 
+import contextlib
 import mmap
 import os
 import stat
+import weakref
 from pathlib import Path
 
+import numpy as np
+
 from clinfer.errors import ModelError
+from clinfer.graph import Array, DType
+
+_WORTH_RETURNING = 16 << 10
 
 
 def mapped(path: Path, role: str) -> memoryview:
@@ -20,6 +27,22 @@ def mapped(path: Path, role: str) -> memoryview:
         raise ModelError(f"cannot read {role}: {error.strerror}") from error
     except ValueError as error:  # a NUL in the name
         raise ModelError(f"cannot read {role}: {error}") from error
+
+
+def borrowed(data: memoryview, dtype: DType, count: int) -> Array:
+    """A view of stored numbers. Once it and its views are gone, the file's pages no longer count as ours.
+
+    All the file's pages go, since the system maps a page's neighbours too. Any still in use come back when read.
+    """
+    array = np.frombuffer(data, dtype, count)
+    if isinstance(data.obj, mmap.mmap) and array.nbytes > _WORTH_RETURNING and hasattr(mmap, "MADV_DONTNEED"):
+        weakref.finalize(array, _return_pages, data.obj).atexit = False
+    return array
+
+
+def _return_pages(mapping: mmap.mmap) -> None:
+    with contextlib.suppress(OSError):  # Refused in a process that has locked its memory.
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def mapped_inside(folder: Path, location: str) -> memoryview:

@@ -9,7 +9,7 @@ import numpy as np
 
 from clinfer.errors import ModelError
 from clinfer.formats.model import Values
-from clinfer.graph.limits import MAX_ROUNDS, within
+from clinfer.graph.limits import MAX_ROUNDS, RESHAPING_ROUND, within
 
 _NAME = ""
 """Of the count among a body's values. No tensor there has it."""
@@ -33,6 +33,11 @@ class Rounds:
     def take(self, count: int = 1) -> None:
         self._taken += max(count, 0)
         within(self._taken, MAX_ROUNDS, "the rounds of a loop")
+
+    def note_shapes(self, before: Sequence[Any], after: Sequence[Any]) -> None:
+        pairs = zip(before, after, strict=False)
+        if any(getattr(old, "shape", None) != getattr(new, "shape", None) for old, new in pairs):
+            self.take(RESHAPING_ROUND - 1)
 
 
 def require_change(before: Sequence[Any], after: Sequence[Any]) -> None:

@@ -10,6 +10,8 @@ MAX_ELEMENTS = 2**34
 """In one tensor, declared or computed."""
 MAX_NODES = 200_000
 """In a file, counting a function or subgraph once for each call."""
+MAX_OPERANDS = 10 * MAX_NODES
+"""The inputs and outputs of all a file's nodes together."""
 MAX_NESTING = 32
 MAX_REREAD = 2**26
 """Bytes of description that a file has us read again, by calling a function or by sharing a table."""
@@ -19,6 +21,8 @@ MAX_STEPS = 2**14
 """Of a recurrent layer."""
 MAX_ROUNDS = 100_000
 """Of a loop, with those of the loops inside it."""
+RESHAPING_ROUND = 10
+"""What a round counts as if the loop's state changes shape, since it then needs a new plan."""
 MAX_PARAMETER = 2**20
 """Elements in a tensor that stands for a shape, a list of axes or the like."""
 MAX_TABLE = 2**26
@@ -30,8 +34,8 @@ MAX_FOLDED = 2**31
 FOLDS_PER_WEIGHT = 64
 
 
-def within(amount: float, limit: int, what: str) -> None:
-    if not amount <= limit:
+def within(amount: int, limit: int, what: str) -> None:
+    if amount > limit:
         raise LimitError(f"{what}: {amount:,} is above the limit of {limit:,}")
 
 

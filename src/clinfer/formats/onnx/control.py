@@ -47,6 +47,7 @@ def _loop(node: Node, body: Body, limit: Array | None = None, condition: Array |
     while len(history) < count and (condition is None or going.item()):
         body.rounds.take(condition is not None)
         going, *results = body.run([np.array(len(history), np.int64), going, *state])
+        body.rounds.note_shapes(state, results)
         if may_stall and going.item():
             require_change(state, results)
         state = tuple(results[: len(state)])
@@ -81,6 +82,7 @@ def _steps(body: Body, state: list[Array], lines: Sequence[Array]) -> tuple[list
     history = []
     for step in range(len(lines[0])):
         results = body.run([*state, *(line[step, ...] for line in lines)])
+        body.rounds.note_shapes(state, results)
         state = results[: len(state)]
         history.append(results[len(state) :])
     return state, history

@@ -16,7 +16,7 @@ from clinfer.formats.onnx.order import in_order
 from clinfer.formats.onnx.tensors import NAME, TensorReader, declared
 from clinfer.formats.onnx.wire import Message
 from clinfer.graph import Constant, Layer
-from clinfer.graph.limits import MAX_NESTING, MAX_NODES, MAX_REREAD, within
+from clinfer.graph.limits import MAX_NESTING, MAX_NODES, MAX_OPERANDS, MAX_REREAD, within
 from clinfer.graph.operators.base import require
 
 LONGEST_PREFIX = 1000
@@ -50,7 +50,7 @@ class Reader:
         self._tensors = TensorReader(folder)
         self._functions = Functions(model)
         self._serial = itertools.count()
-        self._node_count = 0
+        self._node_count = self._operand_count = 0
         self._reread = 0
         self._read_before: set[Message] = set()
 
@@ -61,9 +61,9 @@ class Reader:
     def expand(self, call: Node, function: Message, defaults: Mapping[str, Message]) -> Block:
         """The body of a standard operator, in place of one node."""
         context = _Context({**self.versions, call.domain: call.version}, call.scope, layer=call.layer)
-        counted = self._node_count
+        counted = self._node_count, self._operand_count
         nodes = self._inline(call, function, {**defaults, **call.stored_attrs}, context)
-        self._node_count = counted  # These nodes are not the file's.
+        self._node_count, self._operand_count = counted  # These nodes are not the file's.
         return Block(in_order(nodes, call.outputs))
 
     def _define(self, names: Iterable[str], context: _Context) -> dict[str, str]:
@@ -78,7 +78,10 @@ class Reader:
     def _counted(self, owner: Message, number: int) -> list[Message]:
         self._node_count += len(owner.chunks(number))
         within(self._node_count, MAX_NODES, "nodes")
-        return owner.messages(number)
+        nodes = owner.messages(number)
+        self._operand_count += sum(len(node.fields.get(side, ())) for node in nodes for side in (1, 2))
+        within(self._operand_count, MAX_OPERANDS, "the operands of all nodes")
+        return nodes
 
     def _charged(self, shared: Message) -> Message:
         """A function or its argument, which costs as much to read at each use."""

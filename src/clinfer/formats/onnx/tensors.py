@@ -1,13 +1,15 @@
 """Element types, declared inputs and outputs, and stored tensors."""
 
+import functools
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from clinfer.errors import ModelError
-from clinfer.formats.files import mapped_inside
+from clinfer.formats.files import borrowed, mapped_inside
 from clinfer.formats.model import TensorInfo
 from clinfer.formats.onnx.wire import Message
 from clinfer.graph import Array, Constant, DType, Shape
@@ -16,7 +18,7 @@ from clinfer.graph.limits import (
 )
 from clinfer.graph.operators.base import require
 
-OBJECT = np.dtype(object)
+OBJECT, _BYTE = np.dtype(object), np.dtype(np.uint8)
 _NUMPY_TYPES = {
     **{1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 8: "O"},
     **{9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8", 14: "c8", 15: "c16"},
@@ -79,16 +81,15 @@ class TensorReader:
             raw = self._external(tensor)
         if code not in _NUMPY_TYPES:
             return _narrow(tensor, shape, dtype, raw)
-        if dtype == OBJECT:
-            flat = np.array(tensor.texts(_STRINGS), OBJECT)
-        elif raw is None and dtype.char not in "fdFD":
-            numbers = tensor.integers(_INT32S) + tensor.integers(_INT64S) + tensor.integers(_UINT64S)
-            flat = np.array(numbers, np.int64).astype(f"u{dtype.itemsize}").view(dtype)
+        if dtype != OBJECT and (raw is not None or dtype.char in "fdFD"):
+            data = memoryview(tensor.joined(_FLOATS if dtype.char in "fF" else _DOUBLES)) if raw is None else raw
+            count = len(data) // dtype.itemsize
+            read: Callable[[], Array] = functools.partial(borrowed, data, dtype.newbyteorder("<"), count)
         else:
-            data = tensor.joined(_FLOATS if dtype.char in "fF" else _DOUBLES) if raw is None else raw
-            flat = np.frombuffer(data, dtype.newbyteorder("<"), len(data) // dtype.itemsize)
-        require(flat.size == math.prod(shape), "tensor {!r} of shape {} holds {} elements", name, shape, flat.size)
-        return Constant.stored(shape, dtype, lambda: flat.astype(dtype, copy=False).view(dtype).reshape(shape))
+            listed = _listed(tensor, dtype)
+            count, read = listed.size, listed.view
+        require(count == math.prod(shape), "tensor {!r} of shape {} holds {} elements", name, shape, count)
+        return Constant.stored(shape, dtype, lambda: read().astype(dtype, copy=False).view(dtype).reshape(shape))
 
     def sparse(self, tensor: Message) -> Constant:
         name = tensor.message(1).text(NAME)
@@ -128,6 +129,14 @@ class TensorReader:
         return file[start:end]
 
 
+def _listed(tensor: Message, dtype: DType) -> Array:
+    """Strings, or numbers that are stored as integers of varying length."""
+    if dtype == OBJECT:
+        return np.array(tensor.texts(_STRINGS), OBJECT)
+    numbers = tensor.integers(_INT32S) + tensor.integers(_INT64S) + tensor.integers(_UINT64S)
+    return np.array(numbers, np.int64).astype(f"u{dtype.itemsize}").view(dtype)
+
+
 def _narrow(tensor: Message, shape: Shape, dtype: DType, raw: memoryview | None) -> Constant:
     """bfloat16, float8 and the types packed several to a byte, which the onnx package unpacks."""
     import onnx
@@ -136,7 +145,9 @@ def _narrow(tensor: Message, shape: Shape, dtype: DType, raw: memoryview | None)
         try:
             if raw is None:
                 return onnx.numpy_helper.to_array(onnx.TensorProto.FromString(bytes(tensor.data)))
-            proto = onnx.TensorProto(dims=shape, data_type=tensor.integer(_TYPE), raw_data=bytes(raw))
+            proto = onnx.TensorProto(
+                dims=shape, data_type=tensor.integer(_TYPE), raw_data=borrowed(raw, _BYTE, len(raw)).tobytes()
+            )
             return onnx.numpy_helper.to_array(proto)
         except Exception as error:
             raise ModelError(f"tensor {tensor.text(NAME)!r} is damaged: {error}") from error

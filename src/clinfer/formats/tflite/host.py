@@ -27,6 +27,7 @@ def _while(condition: Call, body: Call, state: list[Array], rounds: Rounds) -> l
     while _holds(condition(state)):
         rounds.take()
         state, previous = body(state), state
+        rounds.note_shapes(previous, state)
         require_change(previous, state)
     return state
 

@@ -18,12 +18,15 @@ from clinfer.graph import Constant, Layer
 from clinfer.graph.limits import (
     MAX_NESTING,
     MAX_NODES,
+    MAX_OPERANDS,
     MAX_REREAD,
     within,
 )
 from clinfer.graph.operators.base import require
 
 _BUILTIN_NAMES = {code: name for name, code in vars(tflite.BuiltinOperator).items() if name.isupper()}
+_BUFFER_DATA = 4
+"""Where a Buffer's table lists its first field."""
 _COMPOSITE = "STABLEHLO_COMPOSITE"
 _SUBGRAPH_OPTIONS = {
     "IF": ("ThenSubgraphIndex", "ElseSubgraphIndex"),
@@ -58,7 +61,7 @@ class _Reader:
         self._subgraphs: dict[int, Subgraph] = {}
         self._slots: dict[tuple[int, int], Slot] = {}
         self._calls: dict[Subgraph, _Calls] = {}
-        self._operator_count = 0
+        self._operator_count = self._operand_count = 0
         self._reread = -len(data)
         self._operator_names = [self._operator_name(code) for code in self._tables(self._model, "OperatorCodes")]
 
@@ -97,8 +100,12 @@ class _Reader:
         self._reread += nbytes
         within(self._reread, MAX_REREAD, "the bytes that its tables share")
 
+    def _count_operands(self, count: int) -> None:
+        self._operand_count += count
+        within(self._operand_count, MAX_OPERANDS, "the operands of all nodes")
+
     def _indices(self, table: Any, field: str) -> tuple[int, ...]:
-        self._charge(4 * getattr(table, f"{field}Length")())
+        self._count_operands(getattr(table, f"{field}Length")())
         return vector(table, field)
 
     def _text(self, raw: bytes | None) -> str:
@@ -127,7 +134,7 @@ class _Reader:
             within(calls.operators, MAX_NODES, "operators, with subgraphs expanded")
             within(calls.depth, MAX_NESTING, "the nesting of subgraphs")
             for body in inlined:
-                self._charge(4 * sum(len(each.inputs) + len(each.outputs) for each in body.operators))
+                self._count_operands(sum(len(each.inputs) + len(each.outputs) for each in body.operators))
             expanded = (_inlined(each) if each.layer.operator == _COMPOSITE else [each] for each in operators)
             self._subgraphs[index] = Subgraph(inputs, outputs, tuple(itertools.chain.from_iterable(expanded)))
             self._calls[self._subgraphs[index]] = calls
@@ -179,9 +186,12 @@ class _Reader:
         require(index < self._model.BuffersLength(), "there is no buffer {}", index)
         buffer = self._model.Buffers(index)
         if buffer.Offset() > 1:  # A file above 2 GB has its weights after the flatbuffer.
-            require(buffer.Offset() + buffer.Size() <= len(self._data), "its data lies past the end of the file")
-            return self._data[buffer.Offset() : buffer.Offset() + buffer.Size()]
-        return memoryview(buffer.DataAsNumpy() if buffer.DataLength() else b"")
+            start, size = buffer.Offset(), buffer.Size()
+        else:  # The accessor gives an array, which no longer knows that it views a file.
+            size = buffer.DataLength()
+            start = size and buffer._tab.Vector(buffer._tab.Offset(_BUFFER_DATA))
+        require(start + size <= len(self._data), "its data is cut short by the end of the file")
+        return self._data[start : start + size]
 
     def _operator_name(self, table: Any) -> str:
         code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())

@@ -10,6 +10,7 @@ import tflite
 from flatbuffers.number_types import Int32Flags
 
 from clinfer.errors import ModelError
+from clinfer.formats.files import borrowed
 from clinfer.formats.tflite.fields import vector
 from clinfer.formats.tflite.sparse import sparse_places
 from clinfer.formats.tflite.structure import Slot
@@ -131,11 +132,12 @@ def _constant(stored: memoryview, bits: int, slot: Slot, sparsity: Any) -> Const
 
 def _decoded(stored: memoryview, dtype: DType, bits: int, count: int) -> Array:
     if dtype.kind == "b":
-        return np.frombuffer(stored, np.uint8, count).astype(dtype)
+        return borrowed(stored, np.dtype(np.uint8), count).astype(dtype)
     if bits == 8 * dtype.itemsize:
-        return np.frombuffer(stored, dtype, count)
+        return borrowed(stored, dtype, count)
     if dtype.kind == "f":  # bfloat16 is the upper half of a float32
-        return (np.frombuffer(stored, np.uint16, count).astype(np.uint32) << 16).view(dtype)
+        return (borrowed(stored, np.dtype(np.uint16), count).astype(np.uint32) << 16).view(dtype)
     # The first element is in a byte's lowest bits. Moving it to the top and back extends its sign.
-    lifted = np.frombuffer(stored, np.uint8)[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+    packed = borrowed(stored, np.dtype(np.uint8), -(-count * bits // 8))
+    lifted = packed[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
     return lifted.view(dtype).ravel()[:count] >> (8 - bits)

@@ -188,8 +188,9 @@ def _batch_to_space(node: Node) -> Tensor:
 def _range(node: Node) -> Tensor:
     start, limit, step = (node.array(index).item() for index in range(3))
     require(step != 0 and (limit - start) / step >= 0, "it cannot count from {} to {} by {}", start, limit, step)
-    within((limit - start) / step, MAX_TABLE, "its elements")
-    return node.b.constant(start + step * np.arange(math.ceil((limit - start) / step)), node[0].dtype)
+    count = math.ceil((limit - start) / step)
+    within(count, MAX_TABLE, "its elements")
+    return node.b.constant(start + step * np.arange(count), node[0].dtype)
 
 
 def _broadcast_args(node: Node) -> Tensor:
