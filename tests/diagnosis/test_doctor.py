@@ -51,7 +51,7 @@ def test_icd_files_missing_and_wrong(cli, no_icd_files, debian_pocl, fake_driver
     assert f"--device {debian_pocl}" in advice["no-icd-file"]
     assert "gone.icd" in advice["bad-library"]
     assert "libgone.so.1: cannot open" in advice["bad-library"]
-    assert "Set RUSTICL_ENABLE=" in advice["rusticl"]
+    assert "Set RUSTICL_ENABLE" in advice["rusticl"]
     assert [each["failure"] for each in report["devices"]] == [None]
 
 

@@ -101,14 +101,13 @@ def _drivers_without_devices(checkup: Checkup, root: Path) -> Iterator[Finding]:
 
 
 def _hidden_by_rusticl(suitable: list[str]) -> Finding:
-    now = os.environ.get("RUSTICL_ENABLE")
-    trouble = "Mesa's rusticl shows no device. It hides those that RUSTICL_ENABLE does not name"
-    setting = (
-        ",".join(suitable) or "radeonsi (AMD), iris (Intel), panfrost (Mali), freedreno (Adreno) or llvmpipe (CPU)"
-    )
-    return Finding(
-        "rusticl", f"{trouble}{f', and that is now {now!r}' if now else ''}.", f"Set RUSTICL_ENABLE={setting}"
-    )
+    trouble = "Mesa's rusticl shows no device. It hides those that RUSTICL_ENABLE does not name."
+    if now := os.environ.get("RUSTICL_ENABLE"):
+        trouble += f" That is now {now!r}."
+    if suitable:
+        return Finding("rusticl", trouble, f"Set RUSTICL_ENABLE={','.join(suitable)}")
+    names = "radeonsi for AMD, iris for Intel, panfrost for Mali or freedreno for Adreno"
+    return Finding("rusticl", trouble, f"Set RUSTICL_ENABLE to your GPU's driver: {names}.")
 
 
 def _failed_devices(checkup: Checkup) -> Iterator[Finding]:

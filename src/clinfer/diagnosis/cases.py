@@ -72,10 +72,16 @@ def _feed_forward(b: Sketch) -> Tensor:
     return b.matmul(hidden, b.weights(136, 48))
 
 
-def _integer_conv(b: Sketch) -> Tensor:
-    x = b.sub(b.cast(b.integers(-128, 128, 2, 7, 6, 5, dtype="i1"), "i4"), 3)
-    weights = b.cast(b.constant(b.random.integers(-127, 128, (3, 3, 5, 10)), "i1"), "i4")
-    return b.conv(x, weights, (1, 1), (1, 1), [(1, 1)] * 2)
+def quantized(shape: Shape, weights: Shape, stride: int = 1, dilation: int = 1) -> Case:
+    """A convolution or a matrix product of bytes, which some CPUs multiply in pairs."""
+
+    def build(b: Sketch) -> Tensor:
+        x = b.sub(b.cast(b.integers(-128, 128, *shape, dtype="i1"), "i4"), 3)
+        factors = b.cast(b.constant(b.random.integers(-127, 128, weights), "i1"), "i4")
+        pads = [(size // 2, size // 2) for size in weights[:-2]]
+        return b.conv(x, factors, [stride] * 2, [dilation] * 2, pads) if pads else b.matmul(x, factors)
+
+    return build
 
 
 def _heads_split_on_store(b: Sketch) -> Tensor:
@@ -102,7 +108,9 @@ PRODUCTS: dict[str, Case] = {
     "conv_grouped": conv((2, 8, 7, 18), (3, 2), 15, groups=3),
     "conv_dilated": conv((1, 12, 13, 8), (3, 3), 8, dilation=3, pads=[(3, 1), (0, 5)]),
     "conv_fed_weights": conv((1, 6, 7, 10), (3, 3), 6, groups=2, fed=True),
-    "conv_int32": _integer_conv,
+    "conv_int32": quantized((2, 7, 6, 5), (3, 3, 5, 10)),
+    "conv_int8_strided": quantized((1, 7, 15, 4), (3, 3, 4, 9), stride=2, dilation=2),
+    "conv_int8_pointwise": quantized((1, 3, 5, 14), (1, 1, 14, 17)),
     "conv_winograd": conv((2, 13, 18, 36), (3, 3), 33, pads=[(1, 0), (2, 1)]),
     "conv_channels_first": _channels_first,
     "conv_transposed": _transposed_conv,
@@ -117,6 +125,7 @@ PRODUCTS: dict[str, Case] = {
     "matmul_batched_weights": matmul((2, 3, 4, 5, 9), (3, 1, 9, 11)),
     "matmul_computed_right": lambda b: b.matmul(b.weights(14, 23), b.transpose(b.mul(b.floats(18, 23), 2), (1, 0))),
     "matmul_with_itself": lambda b: b.matmul(x := b.floats(13, 13), x),
+    "matmul_int8": quantized((9, 21), (21, 19)),
     "matmul_int32": lambda b: b.matmul(b.integers(-3000, 3000, 11, 29), b.integers(-3000, 3000, 29, 14)),
     "matmul_int64": lambda b: b.matmul(*(b.integers(-(2**28), 2**28, 6, 6, dtype="i8") for _ in "ab")),
     "matmul_float64": lambda b: b.matmul(*(b.feed(b.random.random((9, 9))) for _ in "ab")),

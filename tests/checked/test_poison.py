@@ -1,0 +1,27 @@
+"""The rig's poisoned arena shows a kernel that leaves a result unwritten, or writes outside its tensors."""
+
+import pytest
+from core.harness import Rig, Way
+
+from clinfer.diagnosis.rig import WrongResult
+
+FAULTS = {
+    "unwritten": ("output0[", "if (at != 5) output0[", "is off by inf"),
+    "outside": ("output0[at] =", "output0[at + 1] = 0; output0[at] =", "wrote outside"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_shows(context, fault, monkeypatch):
+    def zeros(b):
+        """What fresh memory mostly holds, so that only poison tells an unwritten element."""
+        return b.mul(b.floats(7), b.feed([0] * 7, "f4"))
+
+    old, new, complaint = FAULTS[fault]
+    rig = Rig(context, Way("desktop"))
+    rig.check(zeros)
+    build = rig.compiler.build
+    monkeypatch.setattr(rig.compiler, "build", lambda sources: build([each.replace(old, new) for each in sources]))
+    with pytest.raises(WrongResult, match=complaint):
+        rig.check(zeros)
+    rig.compiler.release()
