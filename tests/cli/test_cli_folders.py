@@ -14,7 +14,7 @@ from PIL import Image
 from tflite_format.writer import ModelWriter, Type
 
 ON_HOST = ("--backends", "reference")
-NAMES = [f"класс {number}, a kind of thing" for number in range(16)]
+NAMES = [f"класс {number},\u00a0می\u200cشود\u3000猫" for number in range(16)]
 
 
 def save(path, seed, shape=(1, 24)):

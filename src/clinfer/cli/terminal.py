@@ -6,6 +6,7 @@ Every string passes through `printable`, and markup is off, so a model's names c
 import json
 import logging
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -31,9 +32,14 @@ def _console(stderr: bool = False) -> Console:
     return console
 
 
+def _is_harmless(character: str) -> bool:
+    """Python calls neither other scripts' spaces printable, nor the joiners that Persian and emoji need."""
+    return character.isprintable() or character in "\u200c\u200d" or unicodedata.category(character) == "Zs"
+
+
 def printable(text: str, keep: str = "") -> str:
     """Spells out control characters, which a terminal would obey, and whatever the output's encoding lacks."""
-    visible = "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
+    visible = "".join(each if _is_harmless(each) or each in keep else ascii(each)[1:-1] for each in text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return visible.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -128,7 +134,7 @@ def progress_bar() -> Iterator[Reporter]:
         if bar.tasks and bar.tasks[0].description != activity:
             bar.remove_task(bar.task_ids[0])
         task = bar.task_ids[0] if bar.tasks else bar.add_task(activity)
-        bar.update(task, completed=done, total=total)
+        bar.update(task, completed=done, total=total, refresh=True)
         if done < total:
             bar.start()
         else:

@@ -3,7 +3,7 @@
 function startHeader() {
   document.title = `${profile.title} · clinfer profile`;
   byId("title").textContent = profile.title;
-  byId("facts").textContent = profile.facts.join(" · ");
+  replace(byId("facts"), profile.facts.map((fact) => html("span", {}, fact)));
   const totals = [
     ["whole call", profile.total_ms],
     ["kernels", profile.kernel_ms],

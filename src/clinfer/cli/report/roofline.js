@@ -67,7 +67,7 @@ function startRoofline() {
     const slope = (Math.atan2(y1 - y0, x1 - x0) * 180) / Math.PI;
     yield name({ x: right, y: y1 - 12 }, `fp32, ${threeDigits(roofs.gflops)} GFLOP/s`);
     yield name(
-      { x: -14, y: -9, transform: `translate(${x1},${y1}) rotate(${slope})` },
+      { x: 12, y: -7, "text-anchor": "start", transform: `translate(${x0},${y0}) rotate(${slope})` },
       `memory, ${threeDigits(roofs.gbytes)} GB/s`,
     );
   }

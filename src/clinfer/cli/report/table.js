@@ -1,7 +1,8 @@
 // The table of kernels: sorted by a click on a heading, and filtered.
 
 function startTable() {
-  const rate = (value) => (value ? value.toFixed(value < 10 ? 2 : value < 100 ? 1 : 0) : "–");
+  const decimals = (value) => (value < 10 ? 2 : value < 100 ? 1 : 0);
+  const rate = (value) => (value >= 0.01 ? value.toFixed(decimals(value)) : value ? "<0.01" : "–");
   const numeric = (title, key, text) => ({ title, key, numeric: true, value: (kernel) => kernel[key], text });
   const words = (title, key, text) => ({ title, key, value: text, text });
   const elements = (kernel) => kernel.shape.reduce((product, extent) => product * extent, 1);

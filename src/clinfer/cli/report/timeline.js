@@ -2,7 +2,7 @@
 
 function startTimeline() {
   const plot = byId("timeline");
-  const [LEFT, RIGHT, LANE, AXIS, LEAST_DRAG] = [66, 24, 17, 18, 5];
+  const [LEFT, RIGHT, LANE, AXIS, LEAST_DRAG] = [66, 24, 19, 18, 5];
   const lanes = [
     { name: "kernels", events: kernels, height: 2 * LANE },
     { name: "transfers", events: profile.spans.filter((span) => span.kind !== "host"), height: LANE },
@@ -28,6 +28,16 @@ function startTimeline() {
     }
   }
 
+  function spanBar(span, box) {
+    const text = [`${span.kind}: ${duration(span.ms)}`, ...span.layers].join("\n");
+    return svg("rect", { ...box, class: "span" }, svg("title", {}, text));
+  }
+
+  function kernelBar(kernel, box, faded) {
+    const look = { class: faded ? "kernel faded" : "kernel", fill: colourOf(kernel.operator) };
+    return svg("rect", { ...box, ...look, "data-number": kernel.number }, tooltip(kernel));
+  }
+
   function* bars() {
     let [top, outline] = [0, null];
     for (const lane of lanes) {
@@ -36,15 +46,11 @@ function startTimeline() {
         const x = xOf(event.start_ms);
         const room = xOf(event.start_ms + event.ms) - x;
         const box = { x, y: top + 2, width: room > 4 ? room - 0.7 : Math.max(room, 1), height: lane.height - 4 };
-        if (event.kind) {
-          const text = [`${event.kind}: ${duration(event.ms)}`, ...event.layers].join("\n");
-          yield svg("rect", { ...box, class: "span" }, svg("title", {}, text));
-          continue;
-        }
-        const look = { class: isShown(event) ? "kernel" : "kernel faded", fill: colourOf(event.operator) };
-        yield svg("rect", { ...box, ...look, "data-number": event.number }, tooltip(event));
-        if (isShown(event) && room > 7.5 * event.operator.length + 8) {
-          yield svg("text", { class: "name", x: x + 5, y: top + lane.height / 2 + 4 }, event.operator);
+        const faded = !event.kind && !isShown(event);
+        yield event.kind ? spanBar(event, box) : kernelBar(event, box, faded);
+        const name = event.operator ?? (event.layers.join(", ") || event.kind);
+        if (!faded && room > 7.5 * name.length + 8) {
+          yield svg("text", { class: "name", x: x + 5, y: top + lane.height / 2 + 4 }, name);
         }
         if (event === view.selected) outline = svg("rect", { ...box, class: "outline" });
       }
