@@ -84,12 +84,12 @@ class Crew:
 
 
 class Job:
-    """A chain with its operands. Their memory is the caller's to keep alive."""
+    """Steps by the kernels of one program, made from `codes`. Their operands are the caller's to keep alive."""
 
-    def __init__(self, crew: Crew, program: Program, steps: Sequence[Step]) -> None:
+    def __init__(self, crew: Crew, program: Program, codes: Sequence[KernelCode], steps: Sequence[Step]) -> None:
         self._crew, self._call, self._links = crew, crew.new_call(), len(steps)
         context, threads = crew.context, crew.chain.threads
-        self._buffer = context.upload(crew.chain.table(steps))
+        self._buffer = context.upload(crew.chain.table(codes, steps))
         cells = bytes_of(context.queue, self._buffer)
         self.table, self._address = cells.data.cast("Q"), address_of(cells)
         kernel = program.kernel(Stealing.NAME)

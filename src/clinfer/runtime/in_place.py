@@ -51,7 +51,7 @@ class InPlace:
                 cells += [(each, at) for at, each in enumerate(read, first) if each in self._readers]
             job = None
             if steps:
-                job = Job(crew, next(programs), steps)
+                job = Job(crew, next(programs), its_codes, steps)
                 for tensor, at in cells:
                     self._readers[tensor].append((job.table, at))
             self._stretches.append((job, groups, on_host))

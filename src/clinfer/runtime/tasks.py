@@ -10,9 +10,9 @@ import numpy as np
 
 from clinfer.errors import DeviceError
 from clinfer.graph import Array
-from clinfer.kernels import Schedule, Target, generate, template_for
+from clinfer.kernels import KernelCode, Schedule, Target, generate, template_for
 from clinfer.kernels.chains import Resident, Step
-from clinfer.opencl import Buffer, Context, Launch
+from clinfer.opencl import Buffer, BuildError, Context, Launch, Program
 from clinfer.runtime.binding import Place, bind, build_options
 from clinfer.runtime.crew import Crew, Job
 from clinfer.runtime.describe import Work
@@ -21,6 +21,7 @@ from clinfer.runtime.weights import Weights
 from clinfer.tuning import Choice
 
 CANDIDATES_OFFERED = 32
+BUILT_TOGETHER = 15
 
 
 @dataclass
@@ -64,6 +65,8 @@ class WorkTask:
         self._crew = crew
         self._template = template_for(work.computation, target)
         self._weights = Weights(context)
+        self._upcoming: list[Choice] = []
+        self._built: dict[Choice, tuple[Program, list[KernelCode]]] = {}
         self._data: dict[object, Buffer] = {}
         self.key, self.uses = tuning_key(work.computation, target), uses
         self.label = f"{work.group.anchor.op} {'x'.join(map(str, work.group.anchor.shape))}"
@@ -90,7 +93,9 @@ class WorkTask:
         computation, target = self._work.computation, self._target
         others = dict.fromkeys(self._schedule(best).alternatives(computation, target))
         fitting = (each for each in others if each.fits(computation, target) and self._suits_chain(each))
-        return [self._choice(each) for each in itertools.islice(fitting, CANDIDATES_OFFERED)]
+        offered = [self._choice(each) for each in itertools.islice(fitting, CANDIDATES_OFFERED)]
+        self._upcoming = list(dict.fromkeys([*offered, *self._upcoming]))
+        return offered
 
     def _suits_chain(self, schedule: Schedule) -> bool:
         """What is a little faster alone can lose by breaking a chain."""
@@ -119,12 +124,26 @@ class WorkTask:
         if self._crew and self._crew.chain.takes(code):
             memory = [*(each.memory for each in inputs), *(buffer for buffer, _ in outputs)]
             step = Step(code, 1, [self._crew.address(each) for each in memory])
-            job = Job(self._crew, context.program(self._crew.source([code])), [step])
+            job = Job(self._crew, *self._built_with_others(self._crew, choice, code), [step])
             return _CrewTrial(context, [], outputs, memory, job)
         program = context.program(code.source, build_options(context.device))
         fault = self._activations(-1, "int32", 1)
         launch = bind(context.device, program, code, inputs + [Place(buffer, 0) for buffer, _ in outputs], fault, 1)
         return _Trial(context, [launch], outputs, weights)
+
+    def _built_with_others(self, crew: Crew, choice: Choice, code: KernelCode) -> tuple[Program, list[KernelCode]]:
+        """Most of a compile on a CPU is the same for one kernel as for several, so the next candidates come along."""
+        if choice not in self._built:
+            # Few at first, since the budget may end the search soon.
+            room = min(2 * max(len(self._built) - 1, 0), BUILT_TOGETHER)
+            others = [each for each in self._upcoming if each != choice and each not in self._built][:room]
+            codes = [code, *(generate(self._work.computation, self._schedule(each), self._target) for each in others)]
+            try:
+                built = self._context.program(crew.source(codes)), codes
+            except BuildError:
+                others, built = [], (self._context.program(crew.source([code])), [code])
+            self._built |= dict.fromkeys([choice, *others], built)
+        return self._built[choice]
 
     def _activations(self, number: int, dtype: str, size: int) -> Buffer:
         if number not in self._data:
@@ -137,7 +156,7 @@ class WorkTask:
 
     def release(self) -> None:
         self._weights.release()
-        self._weights, self._data = Weights(self._context), {}
+        self._weights, self._data, self._built = Weights(self._context), {}, {}
 
 
 def tasks_for(

@@ -63,8 +63,8 @@ class Stealing:
     def takes(self, code: KernelCode) -> bool:
         return code.group_size[0] == 1
 
-    def table(self, steps: Sequence[Step]) -> NDArray[np.uint64]:
-        codes = [step.code for step in steps]
+    def table(self, codes: Sequence[KernelCode], steps: Sequence[Step]) -> NDArray[np.uint64]:
+        """For the program that was made from `codes`."""
         kinds, width = {code.source: kind for kind, code in enumerate(_distinct(codes))}, _row_width(codes)
         table = np.zeros(self._rows + len(steps) * width, np.uint64)
         tickets = 0
