@@ -31,6 +31,7 @@ class Compiler:
         self.weights = Weights(context)
         self.transfers = Transfers(context)
         self.fault = context.upload(np.zeros(1, np.int32))
+        self.fault_may_be_set = False
         self.counter = context.upload(np.zeros(1, np.uint32))
         wanted = options.chain_kernels and options.backends.device == "fused"
         chain = chain_for(context.device, target) if wanted else None

@@ -43,6 +43,9 @@ class Queued:
         context, transfers = self._compiler.context, self._compiler.transfers
         queue = recorder.queue(context)
         transfers.begin()
+        if self._compiler.fault_may_be_set:  # The last run failed, or was interrupted.
+            queue.write(self._compiler.fault, np.zeros(1, np.int32))
+        self._compiler.fault_may_be_set = True
         on_host = {}
         for name, tensor in self._blueprint.graph.inputs.items():
             on_host[tensor] = values[name]
@@ -69,8 +72,8 @@ class Queued:
         if any(stretch.may_fault for stretch in stretches):
             transfers.download(queue, self._compiler.fault, 0, fault)
         transfers.end(queue)
+        self._compiler.fault_may_be_set = bool(fault[0])
         if fault[0]:
-            queue.write(self._compiler.fault, np.zeros(1, np.int32))
             if fault[0] == STALLED:
                 log.warning(
                     "the GPU is shared, so its work-groups could not wait for each other: launching kernels singly"

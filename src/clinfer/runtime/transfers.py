@@ -1,9 +1,11 @@
 """Moves arrays to and from the arena, through page-locked memory where the device has memory of its own."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
+from clinfer.errors import DeviceError
 from clinfer.graph import Array
 from clinfer.opencl import Buffer, Context, PinnedMemory, Queue
 
@@ -32,7 +34,8 @@ class Transfers:
         self._unfinished = True
         if self._staged and (self._staging.array.size if self._staging else 0) < self._used <= MOST_STAGED:
             self._release_staging()
-            self._staging = self._context.pinned(self._used)
+            with suppress(DeviceError):  # Pageable memory is only slower.
+                self._staging = self._context.pinned(self._used)
         self._used, self._arrivals = 0, []
 
     def _room(self, nbytes: int) -> Array | None:
@@ -71,8 +74,9 @@ class Transfers:
         self._unfinished, self._arrivals = False, []
 
     def _release_staging(self) -> None:
-        if self._staging:
-            self._staging.release()
+        staging, self._staging = self._staging, None
+        if staging:
+            staging.release()
 
     def release(self) -> None:
         self._copiers.shutdown()
