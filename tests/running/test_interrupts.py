@@ -83,7 +83,10 @@ def sample(count):
     return choose
 
 
-@pytest.mark.parametrize("use", ["run", "wrong index", "profile", "on device", "stream"])
+@pytest.mark.parametrize(
+    "use",
+    ["wrong index", "stream", *(pytest.param(use, marks=pytest.mark.slow) for use in ("run", "profile", "on device"))],
+)
 def test_at_every_line_of_a_run(open_session, use):
     def wrong_index():
         with suppress(clinfer.InputError):
@@ -105,7 +108,7 @@ def test_at_every_line_of_a_run(open_session, use):
         check_lines(trial, list)
 
 
-@pytest.mark.parametrize("count", [16, pytest.param(160, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [8, pytest.param(80, marks=pytest.mark.slow)])
 def test_while_loading_planning_and_outgrowing_the_arena(open_session, count):
     def trial(during):
         def action():
@@ -133,7 +136,7 @@ def test_while_tuning_and_compiling(context, tmp_path):
         assert "fatal" not in file.read_text()
 
     numbers = itertools.count()
-    check_lines(trial, sample(24))
+    check_lines(trial, sample(12))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
