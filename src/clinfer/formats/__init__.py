@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from clinfer.errors import ModelError, OptionError
+from clinfer.errors import LimitError, ModelError, OptionError
 from clinfer.formats.files import mapped
 from clinfer.formats.model import Model
 
@@ -27,6 +27,13 @@ def load_model(source: ModelSource, signature: str | None = None) -> Model:
 
 
 def _parse(data: memoryview, folder: Path | None, signature: str | None) -> Model:
+    try:
+        return _parse_either(data, folder, signature)
+    except MemoryError:
+        raise LimitError("the host has no memory to read the model") from None
+
+
+def _parse_either(data: memoryview, folder: Path | None, signature: str | None) -> Model:
     if not data:
         raise ModelError("the model is empty")
     if bytes(data[:23]) == b"version https://git-lfs":

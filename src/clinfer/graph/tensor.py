@@ -49,7 +49,6 @@ class Tensor:
     dtype: DType
     layers: tuple[Layer, ...] = ()
     constant: Constant | None = None
-    quantization: Quantization | None = None
 
     @property
     def rank(self) -> int:

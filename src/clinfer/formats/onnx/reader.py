@@ -129,7 +129,8 @@ class Reader:
         nodes = []
         for message in messages:
             node = self._node(message, context)
-            function = self._functions.called_by(message)
+            # A file must not redefine the operators that standard ones are made of: those could then expand for ever.
+            function = None if context.layer and not node.domain else self._functions.called_by(message)
             if function is not None:
                 defaults = {attribute.text(1): attribute for attribute in function.messages(11)}
                 nodes += self._inline(node, self._charged(function), {**defaults, **node.stored_attrs}, context)

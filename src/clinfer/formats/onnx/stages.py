@@ -9,24 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.errors import LimitError
 from clinfer.formats.loops import Rounds
 from clinfer.formats.model import NotComputedYet, Run, Stage, Values
 from clinfer.formats.onnx.carried import Carried, fetch, key_of, names_in
 from clinfer.formats.onnx.control import LOOPS, Body
 from clinfer.formats.onnx.converters import TAKES_ANY_CONSTANT, TAKES_SEQUENCE
 from clinfer.formats.onnx.converters.base import HostOnly, StageBuilder
+from clinfer.formats.onnx.fallback import fold, rehearse
 from clinfer.formats.onnx.library import NO_CONVERTER, Library, drives
-from clinfer.formats.onnx.nodes import Block, Node, is_random
+from clinfer.formats.onnx.nodes import Block, Node
 from clinfer.formats.onnx.tensors import OBJECT, is_plain
 from clinfer.formats.onnx.violations import explained
-from clinfer.graph import Array, Constant, Graph, Tensor
+from clinfer.graph import Constant, Graph, Tensor
 from clinfer.graph.operators.base import require
 
 Frames = tuple[tuple[Block, int], ...]
 """What is left to trace: blocks with the position reached in each, the innermost last."""
 
-_FLOAT = np.dtype(np.float32)
 _ON_HOST = object()
 """Stands for a value that no graph can hold."""
 
@@ -123,8 +122,10 @@ class _Tracer:
             _check_operands(node, operands)
             results = converter(builder, node, *operands)
         except HostOnly:
-            self._rehearse(node, operands)
-            results = self._fold(node, operands)
+            given = self._as_given(node, operands)
+            if converter is not None:
+                rehearse(builder, converter, node, given)
+            results = fold(builder, self.library, node, given)
             if results is None:
                 raise
         require(not isinstance(results, list) or None not in results, "an input is missing")
@@ -141,30 +142,9 @@ class _Tracer:
         value = self.given[name] if value is _ON_HOST else value
         return (value.dtype, len(value.shape)) if isinstance(value, Tensor | np.ndarray) else None
 
-    def _rehearse(self, node: Node, operands: Sequence[Any]) -> None:
-        """Holds a node whose types keep it on the host to the limits, by converting it on floats of the same shapes."""
-        converter, stand_ins = self.library.converter(node), list(operands)
-        for position, name in enumerate(node.inputs):
-            value = self.given.get(name) if operands[position] is _ON_HOST else operands[position]
-            if isinstance(value, Tensor | np.ndarray) and not is_plain(value.dtype):
-                stand_ins[position] = _float_like(self.builder, value)
-        try:
-            if converter is not None:
-                converter(self.builder, node, *stand_ins)
-        except LimitError:
-            raise
-        except Exception:  # The host decides whether the node is valid.
-            return
-
-    def _fold(self, node: Node, operands: Sequence[Any]) -> tuple[Tensor | None, ...] | None:
-        """Computes a host node now, if all that it reads is constant."""
-        constant = all(each is None or (isinstance(each, Tensor) and each.constant) for each in operands)
-        if not constant or node.bodies() or is_random(node):
-            return None
-        results = self.library.host_function(node)(*(each and each.constant.array() for each in operands))
-        if not all(isinstance(result, np.ndarray) for name, result in zip(node.outputs, results, strict=False) if name):
-            return None
-        return tuple(None if result is None else self.builder.constant(_constant(result)) for result in results)
+    def _as_given(self, node: Node, operands: Sequence[Any]) -> list[Any]:
+        pairs = zip(node.inputs, operands, strict=True)
+        return [self.given.get(name) if operand is _ON_HOST else operand for name, operand in pairs]
 
     def _carry(self, name: str) -> Carried:
         if name not in self.known:
@@ -262,25 +242,8 @@ class _Tracer:
         return Stage(self._graph(), self.builder.read(), collect if awkward else None)
 
 
-def _float_like(builder: StageBuilder, value: Tensor | Array) -> Tensor:
-    """A constant stays one, so that folding is charged."""
-    if isinstance(value, Tensor) and value.constant is not None:
-        return builder.constant(Constant(value.shape, _FLOAT, _as_floats, (value.constant,)))
-    return builder.input(value.shape, _FLOAT)
-
-
-def _as_floats(array: Array) -> Array:
-    return np.ones(array.shape, _FLOAT) if array.dtype.kind in "Oc" else array.astype(_FLOAT)
-
-
 def _is_flat(value: Any) -> bool:
     return not isinstance(value, list) or all(isinstance(each, np.ndarray | np.generic | dict) for each in value)
-
-
-def _constant(array: Array) -> Constant | Array:
-    if array.dtype == OBJECT:
-        return Constant(array.shape, OBJECT, lambda: array, recipe=array.tolist())
-    return array
 
 
 def _check_operands(node: Node, operands: Sequence[Any]) -> None:

@@ -104,11 +104,17 @@ def _transform_size(node: Node, x: Array, length: Array | None = None, *others: 
     return 0 if length is None else int(length.item()) * x.size // x.shape[node.get("axis", -2)]
 
 
+def _joined_length(node: Node, *texts: Array) -> int:
+    longest = sum(max(map(len, each.flat), default=0) for each in texts)
+    return np.broadcast(*texts).size * max(longest, 1)
+
+
 _STATED_SIZES: dict[str, Callable[..., int]] = {
     "RandomNormal": lambda node: math.prod(checked_shape(node["shape"])),
     "RandomUniform": lambda node: math.prod(checked_shape(node["shape"])),
     "MelWeightMatrix": _mel_size,
     "DFT": _transform_size,
+    "StringConcat": _joined_length,
     "TfIdfVectorizer": lambda node, x: max(node["ngram_indexes"]) * math.prod(x.shape[:-1]),
 }
 """The elements of a result whose size a few numbers in the file decide. onnx.reference would make any amount."""

@@ -37,7 +37,6 @@ def convert(node: Node) -> dict[Slot, Tensor]:
         require(len(tensors) == len(slots), "it yields {} results, not {}", len(tensors), len(slots))
         for slot, tensor in zip(slots, tensors, strict=True):
             require(tensor.dtype == slot.dtype, "it yields {}, but the file says {}", tensor.dtype, slot.dtype)
-            tensor.quantization = slot.quantization
     return dict(zip(slots, tensors, strict=True))
 
 

@@ -138,8 +138,6 @@ class _Trace:
         self._names = {slot: name for name, slot in live.items()}
         self.inputs = {name: self._b.input(values[name].shape, values[name].dtype) for name in live}
         self._tensors = {slot: self.inputs[name] for name, slot in live.items()}
-        for slot, tensor in self._tensors.items():
-            tensor.quantization = slot.quantization
         self.read: set[str] = set()
 
     def convert(self, operator: Operator) -> None:
@@ -148,7 +146,6 @@ class _Trace:
     def tensor_of(self, slot: Slot) -> Tensor:
         if slot.constant is not None and slot not in self._tensors:
             self._tensors[slot] = self._b.constant(slot.constant)
-            self._tensors[slot].quantization = slot.quantization
         return self._tensors[slot]
 
     def _contents_of(self, slot: Slot) -> Array:

@@ -1,9 +1,7 @@
 """Reads the flatbuffer, once, and checks that it describes a graph."""
 
-import itertools
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +11,9 @@ from clinfer.errors import ModelError, OptionError
 from clinfer.formats.tflite.fields import text, vector
 from clinfer.formats.tflite.options import read_options
 from clinfer.formats.tflite.structure import Entry, Operator, Slot, Subgraph
+from clinfer.formats.tflite.subgraphs import COMPOSITE, assembled
 from clinfer.formats.tflite.tensors import as_signed, read_slot, without_blocks
-from clinfer.graph import Constant, Layer
+from clinfer.graph import Layer
 from clinfer.graph.limits import (
     MAX_NESTING,
     MAX_NODES,
@@ -27,13 +26,12 @@ from clinfer.graph.operators.base import require
 _BUILTIN_NAMES = {code: name for name, code in vars(tflite.BuiltinOperator).items() if name.isupper()}
 _BUFFER_DATA = 4
 """Where a Buffer's table lists its first field."""
-_COMPOSITE = "STABLEHLO_COMPOSITE"
 _SUBGRAPH_OPTIONS = {
     "IF": ("ThenSubgraphIndex", "ElseSubgraphIndex"),
     "WHILE": ("CondSubgraphIndex", "BodySubgraphIndex"),
     "STABLEHLO_SCATTER": ("UpdateComputationSubgraphIndex",),
     "STABLEHLO_REDUCE_WINDOW": ("BodySubgraphIndex",),
-    _COMPOSITE: ("DecompositionSubgraphIndex",),
+    COMPOSITE: ("DecompositionSubgraphIndex",),
 }
 _HYBRID_KINDS = ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP", "LSTM", "RNN")
 # The generated accessors check nothing: this is how they fail when an offset leads astray.
@@ -123,23 +121,23 @@ class _Reader:
             for slot in inputs:
                 slot.constant, slot.is_state = None, False
             operators = [self._operator(each, (*callers, index)) for each in self._tables(table, "Operators")]
-            inlined = [each.subgraphs[0] for each in operators if each.layer.operator == _COMPOSITE]
-            self._operator_count += len(operators) + sum(len(body.operators) for body in inlined)
-            within(self._operator_count, MAX_NODES, "operators")
-            called = [self._calls[body] for each in operators for body in each.subgraphs]
-            calls = _Calls(
-                len(operators) + sum(each.operators for each in called),
-                max((1 + each.depth for each in called), default=0),
-            )
-            within(calls.operators, MAX_NODES, "operators, with subgraphs expanded")
-            within(calls.depth, MAX_NESTING, "the nesting of subgraphs")
-            for body in inlined:
-                self._count_operands(sum(len(each.inputs) + len(each.outputs) for each in body.operators))
-            expanded = (_inlined(each) if each.layer.operator == _COMPOSITE else [each] for each in operators)
-            self._subgraphs[index] = Subgraph(inputs, outputs, tuple(itertools.chain.from_iterable(expanded)))
+            calls = self._counted(operators)
+            self._subgraphs[index] = assembled(inputs, outputs, operators)
             self._calls[self._subgraphs[index]] = calls
-            _check_order(self._subgraphs[index])
         return self._subgraphs[index]
+
+    def _counted(self, operators: Sequence[Operator]) -> _Calls:
+        """Holds a subgraph to the limits, before its composites are copied into it."""
+        inlined = [each.subgraphs[0].operators for each in operators if each.layer.operator == COMPOSITE]
+        self._operator_count += len(operators) + sum(map(len, inlined))
+        within(self._operator_count, MAX_NODES, "operators")
+        self._count_operands(sum(len(each.inputs) + len(each.outputs) for body in inlined for each in body))
+        called = [self._calls[body] for each in operators for body in each.subgraphs]
+        total = len(operators) + sum(each.operators for each in called)
+        depth = max((1 + each.depth for each in called), default=0)
+        within(total, MAX_NODES, "operators, with subgraphs expanded")
+        within(depth, MAX_NESTING, "the nesting of subgraphs")
+        return _Calls(total, depth)
 
     def _operator(self, table: Any, path: tuple[int, ...]) -> Operator:
         require(table.OpcodeIndex() < len(self._operator_names), "there is no operator code {}", table.OpcodeIndex())
@@ -209,42 +207,3 @@ def _by_name(slots: Iterable[Slot]) -> dict[str, Slot]:
             name = f"{name}_{place}"
         named[name] = slot
     return named
-
-
-def _inlined(composite: Operator) -> list[Operator]:
-    """A copy of the decomposition's operators, between the composite's own inputs and outputs."""
-    (body,) = composite.subgraphs
-    fits = len(body.inputs) == len(composite.inputs) and len(body.outputs) == len(composite.outputs)
-    require(fits, "{} does not match its decomposition", composite.layer)
-    copies = {slot: replace(slot) for operator in body.operators for slot in operator.outputs}
-    outer: dict[Slot | None, Slot | None] = dict([*zip(body.inputs, composite.inputs, strict=True), *copies.items()])
-    inner = [
-        replace(
-            operator,
-            layer=Layer(f"{composite.layer.name}/{operator.layer.name}"[:1000], operator.layer.operator),
-            inputs=tuple(outer.get(slot, slot) for slot in operator.inputs),
-            outputs=tuple(copies[slot] for slot in operator.outputs),
-        )
-        for operator in body.operators
-    ]
-    return [*inner, replace(composite, inputs=tuple(outer.get(slot, slot) for slot in body.outputs), subgraphs=())]
-
-
-def _check_order(subgraph: Subgraph) -> None:
-    written = set(subgraph.inputs)
-    require(len(written) == len(subgraph.inputs), "a tensor is listed twice as an input")
-
-    def check_read(slot: Slot, reader: object) -> None:
-        if slot in written or slot.constant is not None or slot.unsupported:
-            return
-        require(0 in slot.shape, "{} reads tensor {!r}, which nothing has written before", reader, slot.name)
-        slot.constant = Constant.of(np.empty(slot.shape, slot.dtype))
-
-    for operator in subgraph.operators:
-        for slot in filter(None, operator.inputs):
-            check_read(slot, operator.layer)
-        for slot in operator.outputs:
-            require(slot not in written and slot.constant is None, "{} overwrites {!r}", operator.layer, slot.name)
-            written.add(slot)
-    for slot in subgraph.outputs:
-        check_read(slot, "an output")

@@ -1,0 +1,33 @@
+"""Takes a model through every step short of a compiler: passes, fusion, memory plan and kernel source."""
+
+from onnx_format.stage_driver import run_model
+
+from clinfer.backends.names import parse_backends
+from clinfer.kernels import Target
+from clinfer.runtime.blueprint import draw_up
+from clinfer.runtime.options import Options
+from clinfer.runtime.scheduling import Scheduler
+
+TARGETS = (
+    Target("cpu", compute_units=2, max_group_size=256, local_memory=1 << 20, lanes=8, doubles=True),
+    Target("desktop", compute_units=32, max_group_size=256, local_memory=48 << 10, lanes=4),
+    Target("mobile", compute_units=4, max_group_size=256, local_memory=32 << 10, lanes=4),
+    Target("nvidia", compute_units=132, max_group_size=512, local_memory=48 << 10, lanes=4, doubles=True),
+)
+
+
+def work_of(graph, target):
+    """What each kernel has to compute."""
+    options = Options(parse_backends(["fused", "reference"]))
+    return list(draw_up(graph, options, target, 128, lambda constant: True).work.values())
+
+
+def write_kernels(work, target, stored_schedule=lambda key: None):
+    return Scheduler(target, stored_schedule).schedule(work)
+
+
+def graphs_of(source, feeds):
+    """Of each stage that a run goes through."""
+    stages = []
+    run_model(source, feeds, stages)
+    return [stage.graph for stage in stages]
