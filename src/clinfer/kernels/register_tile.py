@@ -77,7 +77,8 @@ def register_tile(
     place = f"k * {tile.width} + j * {lanes * taken}"
     if pairs:
         weight = f"*({weights.space} const {kind}*)(right + {place})"
-        product = _pair_product(kernel.target, kind, f"({kind})(*({left.memory.space} const loose_int*)(left + {at}))")
+        pair = f"as_int(*({left.memory.space} const loose_short2*)(left + {at}))"
+        product = _pair_product(kernel.target, kind, f"({kind})({pair})")
     else:
         weight = weights._replace(name="right").load(place, lanes, aligned=True).converted(scalar).text
         product = f"total[i][j] += left[{at}] * weights[j];"

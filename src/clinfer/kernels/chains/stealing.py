@@ -29,7 +29,8 @@ PATIENCE = 1 << 16
 
 _PAUSE = r"""
     // A thread that waits long may be keeping the one that it waits for from its core.
-    static inline void pause(uint count) {
+    // Out of line, since assembly in a kernel's own body crashes PoCL 5 and 6.
+    __attribute__((noinline)) void pause(uint count) {
         #if defined(__x86_64__)
         long call = 24; // sched_yield
         if (count % 4096 == 4095) __asm__ volatile("syscall" : "+a"(call) :: "rcx", "r11", "memory");
