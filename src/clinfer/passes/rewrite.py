@@ -30,7 +30,7 @@ def with_inputs(builder: Builder, node: Tensor, inputs: Sequence[Tensor]) -> Ten
         return builder.reshape(inputs[0], node.shape)
     if node.op == "transpose":
         return builder.transpose(inputs[0], node.attrs["order"])
-    return Tensor(node.op, tuple(inputs), node.attrs, node.shape, node.dtype, node.layers, None, node.quantization)
+    return Tensor(node.op, tuple(inputs), node.attrs, node.shape, node.dtype, node.layers)
 
 
 def sole_consumers(graph: Graph) -> dict[Tensor, Tensor]:

@@ -1,10 +1,12 @@
 """Constants on the device, packed for their schedule and shared between plans."""
 
+import math
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from clinfer.errors import UnsupportedError
 from clinfer.graph import Array, Constant
 from clinfer.kernels import KernelCode
 from clinfer.kernels.packing import Panels
@@ -36,6 +38,10 @@ class Weights:
         key = (constant.key, packing, dtype)
         buffer = self._buffers.get(key)
         if buffer is None:
+            if packing and math.prod(packing.shape) >= 2**31:
+                raise UnsupportedError(
+                    f"weights of shape {constant.shape} are too large for 32-bit indices once packed"
+                )
             array = packing.pack(constant.array(), dtype) if packing else np.asarray(constant.array(), dtype)
             buffer = self._image(array, packing) if packing and packing.image_width else self._context.upload(array)
             self._buffers[key] = buffer

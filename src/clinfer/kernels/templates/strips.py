@@ -99,7 +99,9 @@ class Strips(Schedule):
         picture = _Picture(computation)
         elements = picture.reach(0, self.lines) * picture.pitch + self.rows * self.tile.width
         small = elements * Product(computation).element_bytes + 1024 <= target.local_memory
-        return small and self.rows <= picture.pixels and self.rows * self.vectors <= 32
+        return (
+            small and self.panels <= picture.filters and self.rows <= picture.pixels and self.rows * self.vectors <= 32
+        )
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         picture, product, tile = _Picture(kernel.computation), Product(kernel.computation), self.tile

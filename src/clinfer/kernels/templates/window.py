@@ -11,6 +11,7 @@ from clinfer.kernels.index import LANE, ZERO, Index, unflatten, variable, vector
 from clinfer.kernels.schedule import Schedule, powers_of_two
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
+from clinfer.kernels.templates.map import MOST_OVERHANG
 from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.values import Value
 from clinfer.kernels.varying import blocks, divides, present, product, typical, widest
@@ -87,7 +88,8 @@ class Window(Schedule):
         return {"pixels": (1, 2, 4, 7, 8, 14), **spread, "lanes": powers_of_two(1, target.lanes)}
 
     def fits(self, computation: Computation, target: Target) -> bool:
-        return self.lanes in (1, 2, 4, 8, 16) and self.pixels <= 16 and self.group <= target.max_group_size
+        small = self.pixels <= 16 and self.run * self.group <= MOST_OVERHANG
+        return small and self.lanes in (1, 2, 4, 8, 16) and self.group <= target.max_group_size
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         *outer, width, channels = kernel.computation.main.shape
