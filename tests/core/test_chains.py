@@ -4,25 +4,14 @@ import numpy as np
 import pytest
 from core.harness import Rig, Sketch, Way, assert_close
 
+from clinfer.diagnosis.series import network
 from clinfer.errors import InputError
 from clinfer.formats.model import Model, Stage
-from clinfer.graph import compose, evaluate
+from clinfer.graph import evaluate
 from clinfer.kernels.chains import Resident
 from clinfer.opencl import Kernel, Queue
 from clinfer.runtime.engine import Engine
 from clinfer.runtime.recording import Recorder
-
-
-def network(b, ids=None):
-    """Every template, in a line of dependent layers."""
-    x = b.gather(b.weights(50, 12, 32), b.feed(ids or list(range(12))), 0)
-    x = b.reshape(x, (1, 12, 12, 32))
-    for _ in range(3):
-        wide = compose.relu(b, b.conv(x, b.weights(3, 3, 1, 32), (1, 1), (1, 1), [(1, 1)] * 2, 32))
-        x = compose.standardize(
-            b, b.add(x, b.conv(wide, b.weights(1, 1, 32, 32), (1, 1), (1, 1), [(0, 0)] * 2)), [3], 1e-5
-        )
-    return b.matmul(b.softmax(b.matmul(x, b.transpose(x, (0, 1, 3, 2))), -1), x)
 
 
 @pytest.fixture

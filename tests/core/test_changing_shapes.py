@@ -5,14 +5,13 @@ import random
 
 import numpy as np
 import pytest
-from core import kernel_cases as cases
 from core.harness import TARGETS, assert_close, matrix
 from core.onnx_sketch import OnnxSketch, oracle
 
 from clinfer import Session
 from clinfer.backends.names import parse_backends
+from clinfer.diagnosis.series import VARYING, in_many_shapes
 from clinfer.formats import load_model
-from clinfer.graph import compose
 from clinfer.opencl import Buffer
 from clinfer.passes.precision import fits_half
 from clinfer.runtime.blueprint import draw_up
@@ -87,34 +86,11 @@ def test_sources_settle_while_shapes_grow(target, make, axes):
     assert set().union(*sources[HANDFUL:]) <= set().union(*sources[:HANDFUL])
 
 
-def _moves(n):
-    def build(b):
-        rows, columns = n(), n()
-        x = b.concat([b.floats(rows, columns), b.floats(rows, n())], 1)
-        x = b.pad(b.slice(x, [slice(None, None, -1), slice(columns // 2, None)]), [(n(), 1), (0, n())], 0, "reflect")
-        return b.add(b.reshape(b.transpose(x, (1, 0)), x.shape), 1)
-
-    return build
-
-
-VARYING = {
-    "conv": lambda n: cases.conv((n(), n(), n(), 5), (3, 3), 12, stride=2),
-    "matmul": lambda n: cases.matmul((batch := n(), n(), depth := n()), (batch, depth, n()), fed=True),
-    "depthwise": lambda n: cases.conv((n(), n(), n(), 8), (3, 3), 8, groups=8),
-    "attention": lambda n: cases.attention((n(),), rows := n() + 1, keys := n(), 8, mask=(1, rows, keys)),
-    "softmax": lambda n: lambda b: b.softmax(b.floats(n(), n(), n()), 1),
-    "norm": lambda n: lambda b: compose.standardize(b, b.floats(n(), n(), n()), [1, 2], 0.1),
-    "moves": _moves,
-    "sort": lambda n: lambda b: b.argsort(b.floats(n(), length := n()), 1, -(-length // 2), descending=True),
-}
-
-
 @matrix(VARYING)
 def test_a_general_kernel_suits_shapes_unlike_its_first(rig, case):
     """What held by chance for the first shapes, such as equal or even extents, must not be built in for good."""
-    chance = random.Random(0)
-    for extents in [(8,), (16,), *[(1, 2, 3, 4, 7, 8, 19, 33)] * 5]:
-        rig.check(case(lambda extents=extents: chance.choice(extents)), tolerance=1e-4)
+    for each in in_many_shapes(case, 5, even=(8, 16)):
+        rig.check(each, tolerance=1e-4)
 
 
 def test_plans_and_memory_stay_bounded(context):

@@ -5,8 +5,8 @@ import time
 import numpy as np
 import pytest
 from core.harness import Rig, Sketch, Way, assert_close
-from core.test_chains import network
 
+from clinfer.diagnosis.series import network
 from clinfer.graph import evaluate
 from clinfer.opencl import in_process
 from clinfer.runtime import crew

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 import pytest
-from core import kernel_cases as cases
 from core.harness import Sketch, assert_close, matrix
 
 from clinfer.backends.fusion import fuse
+from clinfer.diagnosis import cases
 from clinfer.graph import Builder, Layer, compose, evaluate
 from clinfer.passes import optimise
 
