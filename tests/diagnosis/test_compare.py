@@ -194,7 +194,7 @@ def test_saved_outputs(cli):
     saved = dict(np.load("saved.npz"))
     np.savez("changed.npz", y=saved["y"], z=saved["z"] + np.eye(4, 8, dtype="f4") / 10)
     report = compared(cli, "--against-file", "changed.npz")
-    assert report["divergence"] == {"side": "baseline", "cause": "output", "layers": ["z"]}
+    assert report["divergence"] == {"side": "baseline", "cause": "saved", "layers": ["z"]}
     assert (report["outputs"]["y"]["agrees"], report["outputs"]["z"]["largest"]) == (True, pytest.approx(0.1, 1e-3))
     assert (
         "first differ at MatMul 'y'"

@@ -140,7 +140,7 @@ def _show(result: Comparison, every_layer: bool, half: bool) -> None:
         )
         heading(f"What the {found.side if found else 'run'}'s kernels stored, against NumPy{part}")
         rows = [
-            (str(place), _listed(each.layers), f"{each.dtype}{spelling.shape(each.shape)}", *cells(each.difference))
+            (str(place), _abridged(each.layers), f"{each.dtype}{spelling.shape(each.shape)}", *cells(each.difference))
             for place, each in stored
         ]
         table([number("#"), "layers", "tensor", number("error"), word(""), ""], rows)
@@ -157,20 +157,21 @@ def _show(result: Comparison, every_layer: bool, half: bool) -> None:
         say("Keeping layers in fp32 does not help.")
 
 
+def _abridged(layers: Sequence[Layer]) -> str:
+    return _listed(layers) if len(layers) <= 3 else f"{layers[0]}, {len(layers) - 2} more, {layers[-1]}"
+
+
 def _listed(layers: Sequence[Layer]) -> str:
     return ", ".join(map(str, layers)) or "an unnamed layer"
 
 
 def _verdict(found: Divergence) -> str:
     layers, first = _listed(found.layers), f"The {found.side} first diverges at {_listed(found.layers)}"
-    if found.cause == "output":
-        doubt = "Were they saved from the same model and inputs?" * (found.side == "baseline")
-        return (
-            f"The outputs first differ at {layers}, though no kernel is beyond the tolerance of NumPy. {doubt}".strip()
-        )
     return {
         "kernel": f"{first}.",
         "fused": f"{first}, and only when these are fused: --backends layered avoids it.",
         "rewrite": f"{first}, whose meaning a rewrite of the graph changed.",
+        "output": f"The outputs first differ at {layers}, though no kernel is beyond the tolerance of NumPy.",
+        "saved": f"The outputs first differ at {layers}. The run agrees with NumPy: is the file of the same inputs?",
         "reuse": f"The {found.side} changes when no tensors share memory, or from run to run: try --no-reuse-tensors.",
     }[found.cause]

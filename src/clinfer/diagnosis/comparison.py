@@ -15,6 +15,8 @@ from clinfer.graph import Array, Layer
 from clinfer.session import Session
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+SUDDEN = 4
+"""An error that grows so many times in one layer is that layer's doing, and not the sum of earlier ones."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Divergence:
     """`side` is "run" or "baseline": the one that left the NumPy reference.
 
     `cause` is "kernel", "fused" (a kernel whose layers are right when run apart), "rewrite" (a pass), "reuse" (right
-    if no tensors share memory) or "output" (every layer that can be seen is right, and an output still differs).
+    if no tensors share memory), "output" (no kernel is beyond the tolerance, and an output still differs) or "saved"
+    (the run agrees with NumPy).
     """
 
     side: str
@@ -73,6 +76,10 @@ class _Side:
         with self._open(**changes) as session:
             return dict(flattened(session.run(self._feeds)))
 
+    def on_host(self) -> dict[str, Array]:
+        with Session(self._model, backends=["reference"], signature=self.setup.options.get("signature")) as session:
+            return dict(flattened(session.run(self._feeds)))
+
     def watch(self, stack: ExitStack, **changes: Any) -> Watch:
         return Watch(stack.enter_context(self._open(reuse_tensors=False, share_scratch=True, **changes)), self._feeds)
 
@@ -102,7 +109,7 @@ def compare(
         if result.agrees:
             result.stored = run.stored() if every_layer else []
             return result
-        result.divergence, result.stored = _locate(sides, result, stack)
+        result.divergence, result.stored = _locate(sides, wanted, result, stack)
         if setup.precision == "fp16" and result.divergence.side == "run" and result.divergence.cause != "reuse":
             _choose_kept(run, wanted, result)
         return result
@@ -127,20 +134,33 @@ def _largest_error(got: Mapping[str, Array], wanted: Mapping[str, Array]) -> flo
     return max((each.error for each in _differences(got, wanted).values()), default=0.0)
 
 
-def _locate(sides: list[_Side], result: Comparison, stack: ExitStack) -> tuple[Divergence, list[Stored]]:
-    tolerance, watches = result.tolerance, []
-    for side in sides:
+def _suspects(sides: list[_Side], wanted: Mapping[str, Array], tolerance: float) -> list[_Side]:
+    """Those whose outputs left NumPy's. Inside a sound one, a tensor may be beyond the tolerance and do no harm."""
+    exact = next((side.outputs for side in sides if side.session.context is None), None) or sides[0].on_host()
+    exact = {name: array for name, array in exact.items() if name in wanted}
+    errors = {side: _largest_error(side.outputs, exact) for side in sides}
+    beyond = [side for side in sides if errors[side] > tolerance]
+    return beyond if beyond or len(sides) == 1 else [max(sides, key=errors.__getitem__)]
+
+
+def _locate(
+    sides: list[_Side], wanted: Mapping[str, Array], result: Comparison, stack: ExitStack
+) -> tuple[Divergence, list[Stored]]:
+    tolerance = result.tolerance
+    suspects, watch = _suspects(sides, wanted, tolerance), None
+    for side in suspects:
         watch = side.watch(stack)
-        watches.append(watch)
         if _largest_error(watch.outputs, side.outputs) > tolerance:
             return Divergence(side.name, "reuse", ()), watch.stored
         if first := _first_beyond(watch.stored, tolerance):
             return _narrowed(side, first, tolerance), watch.stored
-    for side, watch in zip(sides, watches, strict=True):
         if layers := watch.miswritten(tolerance):
             return Divergence(side.name, "rewrite", layers), watch.stored
-    earliest = watches[0].first_maker([name for name, each in result.outputs.items() if each.error > tolerance])
-    return Divergence("run" if len(sides) == 2 else "baseline", "output", earliest), watches[0].stored
+    watch = watch or sides[0].watch(stack)
+    earliest = watch.first_maker([name for name, each in result.outputs.items() if each.error > tolerance])
+    if not suspects:
+        return Divergence("baseline", "saved", earliest), []
+    return Divergence(suspects[-1].name, "output", earliest), watch.stored
 
 
 def _first_beyond(stored: list[Stored], tolerance: float) -> Stored | None:
@@ -154,25 +174,31 @@ def _narrowed(side: _Side, first: Stored, tolerance: float) -> Divergence:
         return Divergence(side.name, "kernel", first.layers, first)
     names = {layer.name for layer in first.layers}
     apart = side.stored(backends=["layered", "reference"])
-    if narrower := _first_beyond(
-        [each for each in apart if any(layer.name in names for layer in each.layers)], tolerance
-    ):
+    apart = [each for each in apart if any(layer.name in names for layer in each.layers)]
+    if (narrower := _first_beyond(apart, tolerance)) and narrower.growth > SUDDEN:
         return Divergence(side.name, "kernel", tuple(each for each in narrower.layers if each.name in names), first)
-    return Divergence(side.name, "fused", first.layers, first)
+    # Rounding errors that add up to about the tolerance fall on either side of it by chance.
+    vanished = not _first_beyond(apart, first.difference.error / 10)
+    return Divergence(side.name, "fused" if vanished else "kernel", first.layers, first)
 
 
 def _choose_kept(run: _Side, wanted: Mapping[str, Array], result: Comparison) -> None:
     given = list(run.setup.options.get("keep_fp32", ()))
 
-    # A chain would be compiled anew for each trial, while single kernels mostly stay the same.
-    def agrees(names: list[str]) -> bool:
-        return _largest_error(run.run(keep_fp32=[*given, *names], chain_kernels=False), wanted) <= result.tolerance
+    def error(names: list[str], chained: bool) -> float:
+        return _largest_error(run.run(keep_fp32=[*given, *names], chain_kernels=chained), wanted)
 
-    def watch(names: list[str]) -> list[Stored]:
-        return run.stored(keep_fp32=[*given, *names], chain_kernels=False)
+    def search(chained: bool) -> list[str] | None:
+        return layers_to_keep(
+            result.stored,
+            lambda names: run.stored(keep_fp32=[*given, *names], chain_kernels=chained),
+            lambda names: error(names, chained) <= result.tolerance,
+        )
 
-    if names := layers_to_keep(result.stored, watch, agrees):
-        kept = list(dict.fromkeys([*given, *names]))
-        error = _largest_error(run.run(keep_fp32=kept), wanted)
-        if error <= result.tolerance:
-            result.keep_fp32, result.error_when_kept = kept, error
+    # A chain is compiled anew for each trial, while single kernels mostly stay the same. So those are tried first.
+    for chained in (False, True):
+        if not (names := search(chained)):
+            return
+        if (confirmed := error(names, chained=True)) <= result.tolerance:
+            result.keep_fp32, result.error_when_kept = list(dict.fromkeys([*given, *names])), confirmed
+            return

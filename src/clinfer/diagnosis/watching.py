@@ -25,7 +25,7 @@ from clinfer.runtime.plan import DevicePlan
 from clinfer.runtime.recording import Recorder
 from clinfer.session import Session, internals
 
-HALF_ROUNDING = 2.0**-11
+HALF_ROUNDING, SINGLE_ROUNDING = 2.0**-11, 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Stored:
     schedule: str
     difference: Difference
     growth: float
-    """How many times the error exceeds that of the kernel's inputs, or that of rounding to half precision."""
+    """How many times the error exceeds that of the kernel's inputs, or that of one rounding."""
 
 
 class Watch:
@@ -86,14 +86,16 @@ class Watch:
 
     def _measure(self, plan: DevicePlan, compiler: Compiler, values: Values) -> None:
         blueprint = plan.blueprint
+        halved = blueprint.halved
+        rounding = HALF_ROUNDING if halved else SINGLE_ROUNDING
         written = {tensor for group in blueprint.work for tensor in group.outputs}
         differences = {
-            tensor: _explained(_read(compiler, blueprint, tensor), wanted, tensor in blueprint.halved)
+            tensor: _explained(_read(compiler, blueprint, tensor), wanted, tensor in halved)
             for tensor, wanted in _on_host(blueprint.graph, values)
             if tensor in written
         }
         for group, scheduled in plan.scheduled.items():
-            inherited = max([HALF_ROUNDING, *(differences[each].error for each in group.inputs if each in differences)])
+            inherited = max([rounding, *(differences[each].error for each in group.inputs if each in differences)])
             for tensor in group.outputs:
                 layers = tuple(sorted(_layers_behind(tensor, group), key=lambda layer: self._order.get(layer, 0)))
                 found, dtype = differences[tensor], blueprint.storage(tensor).name
