@@ -184,7 +184,7 @@ CASES = {
     "OneHot 2^33": (lambda: node("OneHot", [0] * 8, 2**30, np.float32([0, 1])), FOLDED),
     "Tile of bfloat16": (lambda: node("Tile", ONE.astype(BFLOAT16), HUGE), FOLDED),
     "Expand of strings": (lambda: node("Expand", np.array(["a"], object), HUGE), FOLDED),
-    "a string doubled 40 times": (doubling_text, "elements that it makes"),
+    "a string doubled 40 times": (doubling_text, "characters"),
     "RandomNormal 2^33": (lambda: node("RandomNormal", shape=[2**33]), "elements that it makes"),
     "HannWindow 2^33": (lambda: node("HannWindow", 2**33), FOLDED),
     "a sparse tensor of 2^33": (sparse_giant, FOLDED),

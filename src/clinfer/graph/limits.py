@@ -24,7 +24,7 @@ MAX_ROUNDS = 100_000
 RESHAPING_ROUND = 10
 """What a round counts as if the loop's state changes shape, since it then needs a new plan."""
 MAX_PARAMETER = 2**20
-"""Elements in a tensor that stands for a shape, a list of axes or the like."""
+"""Elements in a tensor that stands for a shape, a list of axes or the like; also characters in a joined string."""
 MAX_TABLE = 2**26
 """Entries in a table that is worked out for one layer, such as a resize's; also strides, dilations and padding."""
 MAX_WINDOW = 2**16

@@ -12,6 +12,7 @@ from clinfer.formats.onnx.nodes import Node
 from clinfer.formats.onnx.wire import Message
 from clinfer.graph import Array, DType
 from clinfer.graph.limits import (
+    MAX_PARAMETER,
     MAX_TABLE,
     checked_shape,
     within,
@@ -106,6 +107,7 @@ def _transform_size(node: Node, x: Array, length: Array | None = None, *others: 
 
 def _joined_length(node: Node, *texts: Array) -> int:
     longest = sum(max(map(len, each.flat), default=0) for each in texts)
+    within(longest, MAX_PARAMETER, "the characters of a string")
     return np.broadcast(*texts).size * max(longest, 1)
 
 
