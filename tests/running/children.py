@@ -28,6 +28,8 @@ def started(folder, code, *arguments, **variables):
     if not (folder / "model.onnx").exists():
         (folder / "model.onnx").write_bytes(MODEL)
     command = [sys.executable, "-c", PRELUDE + code, *map(str, arguments)]
+    search_path = os.pathsep.join(os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    variables["PYTHONPATH"] = search_path  # A relative one would mean something else in `folder`.
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True) as child:
         try:

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -39,7 +40,8 @@ def assert_answers(outputs, feeds, expected=oracle(MODEL)):  # noqa: B008
 def held(context):
     """Threads, and the context's memory and queues."""
     alive = [each for each in context._root._dependents if not each.released]
-    return {*threading.enumerate(), *(each for each in alive if isinstance(each, Buffer | PinnedMemory | Queue))}
+    memory = [each for each in alive if isinstance(each, Buffer | PinnedMemory | Queue)]
+    return set(map(weakref.ref, [*threading.enumerate(), *memory]))
 
 
 def test_results_keep_their_order_while_shapes_change_and_the_producer_reuses_its_arrays(open_session):
