@@ -22,9 +22,9 @@ from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.engine import Engine
 from clinfer.runtime.feeds import blamed, checked_feeds
 from clinfer.runtime.options import Options, target_for
-from clinfer.runtime.prepared import Allocate
 from clinfer.runtime.profile import Profile
 from clinfer.runtime.recording import ProfileRecorder, Recorder
+from clinfer.runtime.slots import Allocate
 from clinfer.runtime.streaming import Pipeline
 from clinfer.tuning import LEVELS, Level, Tuner
 
@@ -231,7 +231,7 @@ class Session:
             return
         with self._lock:
             engine, self._engine = self._engine, None
-        # Outside the lock, which a stream's worker may be waiting for.
+        # Outside the lock, which a stream may be waiting for.
         for pipeline in list(self._pipelines):
             pipeline.close()
         with self._lock:

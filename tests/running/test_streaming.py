@@ -9,17 +9,18 @@ import numpy as np
 import pytest
 from core.harness import assert_close
 from core.onnx_sketch import OnnxSketch, oracle
+from running import lookup_model
 
 import clinfer
 from clinfer import Session
-from clinfer.opencl import Buffer, DeviceArray, PinnedMemory, Queue
+from clinfer.opencl import Buffer, DeviceArray, Event, PinnedMemory, Queue
 
 WIDTH = 1024
 _m = OnnxSketch()
 _x, _ids = _m.feed(_m.normal(1, WIDTH), ("rows", WIDTH), "x"), _m.feed([0], name="ids")
 MODEL = _m.model(_m.node("Add", _x, _m.node("Gather", _m.normal(5, WIDTH), _ids), name="y"), _x)
 ROWS = [40, 40, 40, 2, 40, 2, 2, 600, 600, 40, 600, 600, 0, 0, 40]
-"""Arrays that travel with their run, that are moved beside it, and that are moved in pieces."""
+"""The largest are moved in pieces."""
 
 
 @pytest.fixture
@@ -82,23 +83,27 @@ def test_it_is_lazy_and_reads_at_most_one_item_ahead(open_session, context):
             assert_answers(session.run(item(9)), item(9))
 
 
-def test_an_item_is_uploaded_while_another_is_computed(discrete, monkeypatch):
-    """The second item's kernels are held back until the third item is on its way."""
-    launch, write, uploads, third_upload = Queue.run, Queue.write, itertools.count(2), threading.Event()
+def test_an_item_is_uploaded_and_queued_before_the_last_one_is_waited_for(discrete, monkeypatch):
+    def note(kind, name):
+        original = getattr(kind, name)
 
-    def held_back(queue, *arguments):
-        assert threading.current_thread() is threading.main_thread() or third_upload.wait(60)
-        launch(queue, *arguments)
+        def noted(self, *arguments, **options):
+            place = "" if kind is Event else " 1" if self is discrete.queue else " 2"
+            calls.append(name + place)
+            return original(self, *arguments, **options)
 
-    def counted(queue, *arguments, **options):
-        if queue is not discrete.queue and next(uploads) == 3:
-            third_upload.set()
-        return write(queue, *arguments, **options)
+        monkeypatch.setattr(kind, name, noted)
 
-    monkeypatch.setattr(Queue, "run", held_back)
-    monkeypatch.setattr(Queue, "write", counted)
-    with Session(MODEL, discrete, chain_kernels=False) as session:
-        assert len(list(session.stream(map(item, range(3))))) == 3 and third_upload.is_set()
+    calls, items = [], [lookup_model.item(number) for number in range(3)]
+    with Session(lookup_model.MODEL, discrete, chain_kernels=False) as session:
+        session.run(items[0])
+        for kind, name in [(Queue, "write"), (Queue, "read"), (Queue, "run"), (Event, "wait")]:
+            note(kind, name)
+        monkeypatch.setattr(discrete.queue, "wait", lambda: calls.append("drain"))
+        list(session.stream(items))
+        monkeypatch.undo()
+    start, end = ["write 2", "run 1"], ["wait", "read 2"]
+    assert [call for call, _ in itertools.groupby(calls)] == start * 2 + end + start + end * 2
 
 
 @pytest.mark.parametrize("place", [0, 1, 4, 5])

@@ -15,8 +15,8 @@ from clinfer.opencl import DeviceArray
 from clinfer.runtime.binding import GroupTooLarge
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.plan import DevicePlan, HostPlan
-from clinfer.runtime.prepared import Allocate
 from clinfer.runtime.recording import Recorder
+from clinfer.runtime.slots import Allocate
 
 PLANS_KEPT = 32
 """For each stage of a model."""

@@ -13,8 +13,9 @@ from clinfer.opencl import DeviceArray
 from clinfer.opencl.in_process import address_of, bytes_of
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.crew import Crew, Job
-from clinfer.runtime.prepared import Allocate, Prepared
+from clinfer.runtime.prepared import Prepared
 from clinfer.runtime.recording import Recorder
+from clinfer.runtime.slots import Allocate
 
 
 class InPlace:

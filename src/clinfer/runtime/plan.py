@@ -12,9 +12,10 @@ from clinfer.opencl.in_process import NotCallable
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.in_place import InPlace
-from clinfer.runtime.prepared import Allocate, Prepared
+from clinfer.runtime.prepared import Prepared
 from clinfer.runtime.queued import Queued
 from clinfer.runtime.recording import Recorder
+from clinfer.runtime.slots import Allocate
 
 log = logging.getLogger("clinfer")
 

@@ -1,16 +1,11 @@
 """A blueprint with its kernels written and its weights on the device: what either way of running it starts from."""
 
 import itertools
-from collections.abc import Callable
 
 from clinfer.backends.fusion import Group, stored
 from clinfer.errors import InputError
-from clinfer.opencl import Buffer
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
-
-Allocate = Callable[[int], Buffer]
-"""Gives a buffer of at least so many bytes, for an output that stays on the device."""
 
 
 class Prepared:

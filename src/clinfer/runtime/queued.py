@@ -13,8 +13,9 @@ from clinfer.kernels.chains import STALLED, Resident
 from clinfer.opencl import DeviceArray, Queue
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.launches import Binder, Stretch
-from clinfer.runtime.prepared import Allocate, Prepared
+from clinfer.runtime.prepared import Prepared
 from clinfer.runtime.recording import Recorder
+from clinfer.runtime.slots import Allocate, Slot
 
 MOBILE_FLUSH_PERIOD = 24
 
@@ -43,8 +44,10 @@ class Queued:
         context, transfers = self._compiler.context, self._compiler.transfers
         queue = recorder.queue(context)
         transfers.begin()
-        if self._compiler.fault_may_be_set:  # The last run failed, or was interrupted.
-            queue.write(self._compiler.fault, np.zeros(1, np.int32))
+        if self._compiler.fault_may_be_set:  # The last run failed, or nobody saw its end.
+            context.queue.fill(self._compiler.fault, 0)
+            if queue is not context.queue:
+                context.queue.wait()
         self._compiler.fault_may_be_set = True
         on_host = {}
         for name, tensor in self._blueprint.graph.inputs.items():
@@ -68,18 +71,23 @@ class Queued:
             else:
                 outputs[name] = np.empty(tensor.shape, tensor.dtype)
                 transfers.download(queue, self._arena, offset, outputs[name])
+        may_fault = any(stretch.may_fault for stretch in stretches)
+        if isinstance(allocate, Slot) and transfers.end_if_unused():
+            if may_fault:
+                allocate.fault = allocate(4)
+                queue.copy(self._compiler.fault, allocate.fault, 4)
+            self._compiler.fault_may_be_set = may_fault
+            return outputs
         fault = np.zeros(1, np.int32)
-        if any(stretch.may_fault for stretch in stretches):
+        if may_fault:
             transfers.download(queue, self._compiler.fault, 0, fault)
         transfers.end(queue)
         self._compiler.fault_may_be_set = bool(fault[0])
+        if fault[0] == STALLED:
+            log.warning("the GPU is shared, so its work-groups could not wait for each other: launching kernels singly")
+            self._compiler.chain = None
+            return self.run(values, recorder, allocate)
         if fault[0]:
-            if fault[0] == STALLED:
-                log.warning(
-                    "the GPU is shared, so its work-groups could not wait for each other: launching kernels singly"
-                )
-                self._compiler.chain = None
-                return self.run(values, recorder, allocate)
             raise self._prepared.out_of_range(fault[0])
         return outputs
 

@@ -1,66 +1,40 @@
-"""Runs many inputs in order, moving one's arrays while the device computes another."""
+"""Runs many inputs in order, moving one's arrays on a second queue while the device computes another."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from clinfer.errors import ClosedError
 from clinfer.formats.model import Values
-from clinfer.opencl import Buffer, Context, DeviceArray
+from clinfer.opencl import Context, DeviceArray, Event
 from clinfer.opencl.driver import calls
-from clinfer.runtime.engine import PLANS_KEPT
-from clinfer.runtime.prepared import Allocate
+from clinfer.runtime.slots import Allocate, Slot
 from clinfer.runtime.transfers import Transfers
 
 IN_FLIGHT = 2
-WORTH_OVERLAPPING = 128 << 10
-"""Fewer bytes cross the bus about as fast as the device copies them, so they travel with their run."""
-_PATIENCE_SECONDS = 5
 
 Run = Callable[[Values, Allocate | None], Values]
 
 
-class _Slot:
-    """The device memory of one item in flight, which later items use again."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._buffers: dict[int, Buffer] = {}
-        self._taken = 0
-
-    def take(self, nbytes: int) -> Buffer:
-        number, self._taken = self._taken, self._taken + 1
-        if number not in self._buffers or self._buffers[number].nbytes < nbytes:
-            self._buffers.pop(number, None)
-            self._buffers[number] = self._context.buffer(nbytes)
-        return self._buffers[number]
-
-    def start_again(self) -> None:
-        self._taken = 0
-
-    def release(self) -> None:
-        for buffer in self._buffers.values():
-            buffer.release()
+class _Item(NamedTuple):
+    slot: Slot
+    inputs: Values
+    outputs: Values
+    done: Event
 
 
 class Pipeline:
-    """The caller's thread moves arrays on a second queue, while a worker thread runs the model on the first.
-
-    Each side waits for its own queue before it hands an item over, so the queues need no events between them.
-    """
+    """The next item's kernels are queued before the last one's end. The host waits between the two queues."""
 
     def __init__(self, context: Context, run: Run) -> None:
-        self._run = run
+        self._context, self._run = context, run
         self._queue, self._transfers = context.new_queue(), Transfers(context)
-        self._worker = ThreadPoolExecutor(1, "clinfer-stream")
-        self._slots = deque(_Slot(context) for _ in range(IN_FLIGHT))
-        self._pending: deque[Future[Values]] = deque()
-        self._output_bytes: dict[object, int] = {}
+        self._slots = deque(Slot(context) for _ in range(IN_FLIGHT))
+        self._pending: deque[_Item] = deque()
         self._lock, self._closed = threading.RLock(), False
 
     def results(self, items: Iterator[Values]) -> Generator[Values, None, None]:
@@ -82,58 +56,47 @@ class Pipeline:
         self._check_open()
 
     def _submit(self, values: Values) -> None:
-        plain = all(isinstance(value, np.ndarray) for value in values.values())
-        shapes = tuple((name, value.shape) for name, value in values.items()) if plain else None
-        if shapes not in self._output_bytes:
-            self._run_here(values, shapes)
-            return
+        self._check_open()  # Before the lock too, which a forked child may have inherited taken.
         with self._lock:
             self._check_open()
             self._slots.rotate()
             slot = self._slots[0]
             slot.start_again()
-            allocate = slot.take if self._output_bytes[shapes] >= WORTH_OVERLAPPING else None
-            self._pending.append(self._worker.submit(self._run, self._uploaded(values, slot), allocate))
-
-    def _run_here(self, values: Values, shapes: object) -> None:
-        """New shapes may mean compiling and tuning, which Ctrl-C can stop only in the caller's thread."""
-        wait(list(self._pending))
-        outputs = self._run(values, None)
-        if len(self._output_bytes) >= PLANS_KEPT:
-            self._output_bytes.clear()
-        if shapes is not None:
-            self._output_bytes[shapes] = sum(getattr(output, "nbytes", 0) for output in outputs.values())
-        done: Future[Values] = Future()
-        done.set_result(outputs)
-        self._pending.append(done)
-
-    def _uploaded(self, values: Values, slot: _Slot) -> Values:
-        """Nothing in the result refers to the producer's arrays, which it may now overwrite."""
-        large = [name for name, value in values.items() if _is_large(value)]
-        own: Values = {name: deepcopy(value) for name, value in values.items() if name not in large}
-        if large:
             self._transfers.begin()
-            for name in large:
-                array = values[name]
-                own[name] = DeviceArray(slot.take(array.nbytes), array.shape, array.dtype)
-                self._transfers.upload(self._queue, array, own[name].buffer, 0)
+            inputs = {name: self._taken(value, slot) for name, value in values.items()}
             self._transfers.end(self._queue)
-        return own
+            outputs = self._run(dict(inputs), slot)
+            self._pending.append(_Item(slot, inputs, outputs, self._context.queue.marker()))
+            self._context.queue.flush()
+
+    def _taken(self, value: Any, slot: Slot) -> Any:
+        """A copy, since the producer may now overwrite its own."""
+        if not isinstance(value, np.ndarray | DeviceArray) or value.dtype.hasobject:
+            return deepcopy(value)
+        copy = DeviceArray(slot(value.nbytes), value.shape, value.dtype)
+        if isinstance(value, DeviceArray):
+            self._context.queue.copy(value.buffer, copy.buffer, value.nbytes).wait()
+        else:
+            self._transfers.upload(self._queue, value, copy.buffer, 0)
+        return copy
 
     def _collect(self) -> Values:
-        self._check_open()  # Before the lock too, which a forked child may have inherited taken.
+        self._check_open()
         with self._lock:
             self._check_open()
-            outputs = self._pending[0].result()
-            self._pending.popleft()
-            resident = {name: value for name, value in outputs.items() if isinstance(value, DeviceArray)}
-            if resident:
-                self._transfers.begin()
-                for name, value in resident.items():
+            slot, inputs, outputs, done = self._pending.popleft()
+            done.wait()
+            fault = np.zeros(1, np.int32)
+            self._transfers.begin()
+            for name, value in outputs.items():
+                if isinstance(value, DeviceArray):
                     outputs[name] = np.empty(value.shape, value.dtype)
                     self._transfers.download(self._queue, value.buffer, 0, outputs[name])
-                self._transfers.end(self._queue)
-        return outputs
+            if slot.fault:
+                self._transfers.download(self._queue, slot.fault, 0, fault)
+            self._transfers.end(self._queue)
+            # An ordinary run then names the fault, or gets past a stall.
+            return self._run(inputs, None) if fault[0] else outputs
 
     def _check_open(self) -> None:
         if calls.forked:
@@ -146,17 +109,8 @@ class Pipeline:
             return
         with self._lock:
             self._closed = True
-            # The garbage collector may call this in a thread that the worker is waiting for, so the wait has an end.
-            busy = wait([job for job in list(self._pending) if not job.cancel()], _PATIENCE_SECONDS).not_done
-            self._worker.shutdown(wait=not busy)
-            if not busy:  # Otherwise the worker's references are the last.
-                for slot in self._slots:
-                    slot.release()
-            self._slots.clear()
+            for slot in self._slots:
+                slot.release()
             self._pending.clear()
             self._transfers.release()
             self._queue.release()
-
-
-def _is_large(array: Any) -> bool:
-    return bool(array.nbytes >= WORTH_OVERLAPPING and not array.dtype.hasobject)

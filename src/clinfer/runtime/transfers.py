@@ -73,6 +73,11 @@ class Transfers:
                     copy.result()
         self._unfinished, self._arrivals = False, []
 
+    def end_if_unused(self) -> bool:
+        """Ends without waiting for the queue, if no array of the host's is on its way."""
+        self._unfinished = self._used > 0
+        return not self._unfinished
+
     def _release_staging(self) -> None:
         staging, self._staging = self._staging, None
         if staging:
