@@ -27,7 +27,7 @@ def main() -> None:
         model = load_model(MODELS[name].path())
         for batch, precision in itertools.product((1, 32), FLOPS):
             graph = model.start.trace(MODELS[name].feeds(batch)).graph
-            plan = draw_up(graph, Options(parse_backends(["fused"]), precision == "fp16"), H100, 512, fits_half)
+            plan = draw_up(graph, Options(parse_backends(["fused"]), precision == "fp16"), H100, fits_half)
             floors = {
                 "arithmetic": sum(work.flops for work in plan.work.values()) / FLOPS[precision],
                 "bytes": sum(map(plan.traffic, plan.work)) / BYTES,

@@ -21,11 +21,13 @@ from clinfer.recipe import Recipe
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.engine import Engine
 from clinfer.runtime.feeds import blamed, checked_feeds
-from clinfer.runtime.options import Options, target_for
+from clinfer.runtime.options import Options
 from clinfer.runtime.profile import Profile
 from clinfer.runtime.recording import ProfileRecorder, Recorder
 from clinfer.runtime.slots import Allocate
 from clinfer.runtime.streaming import Pipeline
+from clinfer.runtime.targets import target_for
+from clinfer.runtime.transfers import downloaded
 from clinfer.tuning import LEVELS, Level, Tuner
 
 log = logging.getLogger("clinfer")
@@ -284,9 +286,7 @@ def _copied(context: Context | None, value: Any, allocate: Allocate | None) -> A
     if context is None or not isinstance(value, DeviceArray):
         return copy.deepcopy(value)
     if allocate is None:
-        result = np.empty(value.shape, value.dtype)
-        context.queue.read(value.buffer, result)
-        return result
+        return downloaded(context.queue, value)
     buffer = allocate(value.nbytes)
     context.queue.copy(value.buffer, buffer, value.nbytes).wait()
     return DeviceArray(buffer, value.shape, value.dtype)

@@ -32,11 +32,8 @@ def _with_single_arithmetic(source):
 
 
 def _without_assembly(source):
-    """x86's product of pairs in plain C. An odd count's spare half is loaded, but only meets weights of zero."""
-    product = r"""
-        const short low = (\1)[0], high = (\1)[1];
-        sums = low * (weights[j] << 16 >> 16);
-        if (any(weights[j] >> 16 != 0)) sums += high * (weights[j] >> 16);"""
+    """x86's product of pairs in plain C."""
+    product = r"sums = (\1)[0] * (weights[j] << 16 >> 16) + (\1)[1] * (weights[j] >> 16);"
     return re.sub(r'__asm__\("vpmaddwd .*\*\)\((left \+ [^()]*)\).*;', product, source)
 
 

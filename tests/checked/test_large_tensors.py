@@ -70,8 +70,7 @@ def test_positions_that_would_wrap_are_refused_though_the_tensors_fit():
 def computations(node, inputs, target):
     graph = Graph({f"x{at}": each for at, each in enumerate(inputs)}, {"y": node})
     return [
-        work.computation
-        for work in draw_up(graph, Options(parse_backends(["fused"])), target, 128, fits_half).work.values()
+        work.computation for work in draw_up(graph, Options(parse_backends(["fused"])), target, fits_half).work.values()
     ]
 
 

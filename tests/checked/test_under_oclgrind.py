@@ -35,7 +35,7 @@ def reached_by(cases):
         sketch = Sketch()
         graph = sketch.graph(case(sketch))
         for target in TARGETS:
-            blueprint = draw_up(graph, Options(parse_backends(["fused"])), target, 128, fits_half)
+            blueprint = draw_up(graph, Options(parse_backends(["fused"])), target, fits_half)
             names |= {template_for(work.computation, target).name for work in blueprint.work.values()}
     return names
 

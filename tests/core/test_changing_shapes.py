@@ -81,7 +81,7 @@ def test_sources_settle_while_shapes_grow(target, make, axes):
     for turn in range(25):
         shape = [chance.randint(2, 12 + 10 * turn) if axis in axes else n for axis, n in enumerate(example["x0"].shape)]
         graph = start.trace({name: np.broadcast_to(each.flat[0], shape) for name, each in example.items()}).graph
-        blueprint = draw_up(graph, Options(parse_backends(["fused"])), target, 128, fits_half)
+        blueprint = draw_up(graph, Options(parse_backends(["fused"])), target, fits_half)
         sources.append({each.code.source for each in scheduler.schedule(list(blueprint.work.values()))})
     assert set().union(*sources[HANDFUL:]) <= set().union(*sources[:HANDFUL])
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from clinfer.graph import Graph, Layer, Tensor
 from clinfer.graph.operators import OPERATORS, Kind
+from clinfer.graph.operators.movement import VIEWS
 from clinfer.passes.stacking import STACKED_PARTS
 
 MOST_MEMBERS = 96
@@ -21,7 +22,6 @@ CHEAP = 4
 """A loose expression up to this cost may be computed several times over."""
 COSTLIEST = 48
 
-_VIEWS = ("reshape", "transpose", "slice", "broadcast")
 _SIMPLE = ("add", "sub", "mul", "neg", "max", "min", "where", "cast", "not", "and", "or", "equal", "less", "less_equal")
 
 
@@ -108,7 +108,7 @@ class _Fusion:
         operands = sum(map(self._total_cost, node.inputs))
         if node.op == "resample":
             return node.inputs[1].shape[1] * (operands + 2)
-        own = len(node.inputs) if node.op == "concat" else 1 if node.op in _VIEWS + _SIMPLE else CHEAP + 1
+        own = len(node.inputs) if node.op == "concat" else 1 if node.op in VIEWS + _SIMPLE else CHEAP + 1
         return own + operands
 
     def _may_stay_loose(self, node: Tensor) -> bool:
@@ -127,7 +127,7 @@ class _Fusion:
     def _is_view(self, tensor: Tensor) -> bool:
         """Whether it only re-indexes something in memory."""
         for _ in range(COSTLIEST):
-            if tensor.op not in _VIEWS:
+            if tensor.op not in VIEWS:
                 return False
             tensor = tensor.inputs[0]
             if tensor not in self.cost:

@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from clinfer import __version__
 from clinfer.diagnosis.isolation import Send
 from clinfer.errors import DeviceError
 from clinfer.opencl import Context, Device, Launch, devices, icd
 from clinfer.opencl.device import choose, platforms
 from clinfer.opencl.driver import calls
 
-_PACKAGES = ("clinfer", "numpy", "pyopencl", "pocl-binary-distribution")
+_PACKAGES = ("numpy", "pyopencl", "pocl-binary-distribution")
 
 
 def versions() -> dict[str, str]:
-    found = {"system": f"{system()} {release()} {machine()}", "python": python_version()}
+    found = {"system": f"{system()} {release()} {machine()}", "python": python_version(), "clinfer": __version__}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

@@ -18,10 +18,11 @@ from clinfer.progress import silent
 from clinfer.runtime.binding import GroupTooLarge
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.options import Options, target_for
+from clinfer.runtime.options import Options
 from clinfer.runtime.plan import DevicePlan
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.scheduling import Scheduled
+from clinfer.runtime.targets import target_for
 from clinfer.tuning import Tuner
 
 POISON = 0xFF

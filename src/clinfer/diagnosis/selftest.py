@@ -16,7 +16,7 @@ from clinfer.errors import DeviceError, Error, OptionError
 from clinfer.kernels import FAMILIES
 from clinfer.opencl import BuildError, Context
 from clinfer.progress import Progress
-from clinfer.runtime.options import target_for
+from clinfer.runtime.targets import target_for
 
 Status = Literal["passed", "wrong", "build failed", "error", "crashed", "hung", "skipped"]
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from clinfer.graph.operators.movement import VIEWS
 from clinfer.kernels.varying import Size, Varying, product
 
 SHORT_REACH = 2**15 - 1
@@ -71,7 +72,7 @@ class Computation(NamedTuple):
             return math.inf if isinstance(step.attr("value"), Varying) else abs(step.attr("value"))
         if step.op in ("add", "sub") and step.dtype == "int32":
             return sum(map(self.reach, step.inputs)) + 1
-        keeps = step.op in ("reshape", "transpose", "slice") or (step.op, step.dtype) == ("cast", "int32")
+        keeps = step.op in VIEWS or (step.op, step.dtype) == ("cast", "int32")
         return self.reach(step.inputs[0]) if keeps else math.inf
 
     def outline(self) -> object:

@@ -17,7 +17,7 @@ from clinfer.kernels.target import Target
 from clinfer.kernels.values import BYTES, COMPUTED_AS
 
 
-class Work(NamedTuple):
+class ItemCost(NamedTuple):
     """Of one work-item: cycles of arithmetic and loads from local memory in a step, and registers."""
 
     arithmetic: float
@@ -70,7 +70,7 @@ class Staged(Schedule):
     def is_sound(self) -> bool: ...
 
     @abc.abstractmethod
-    def work(self) -> Work: ...
+    def work(self) -> ItemCost: ...
 
     @classmethod
     @abc.abstractmethod

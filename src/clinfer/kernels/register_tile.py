@@ -72,7 +72,7 @@ def register_tile(
     def each(statement: str) -> str:
         return f"{unrolled('i', rows)} {{\n{unrolled('j', vectors)} {statement}\n}}"
 
-    *outer, (count, step) = left.loops or (("depth", left.step),)
+    outer, (count, step) = left.loops[:-1], left.loops[-1] if left.loops else (0, left.step)
     at = " + ".join([f"i * {left.stride}", *(f"a{n} * {gap}" for n, (_, gap) in enumerate(outer)), f"k * {step}"])
     place = f"k * {tile.width} + j * {lanes * taken}"
     if pairs:
@@ -86,16 +86,16 @@ def register_tile(
         f"__builtin_prefetch((const void*)(size_t)(right + ahead + k * {prefetched} + {line}), 0, 2);"
         for line in range(0, prefetched * taken, CACHE_LINE // BYTES[weights.stored])
     )
-    whole = isinstance(count, int) and count <= UNROLLED_STEPS * taken
+    whole = 0 < count <= UNROLLED_STEPS * taken
     loops = f"""
         #pragma unroll{"" if whole else " 2"}
-        for (long k = 0; k < {count}; k += {taken}) {{
+        for (long k = 0; k < {count or "depth"}; k += {taken}) {{
             {prefetches}
             {kind} weights[{vectors}];
             {unrolled("j", vectors)} weights[j] = {weight};
             {each(product)}
         }}"""
-    if isinstance(count, int):
+    if count:
         loops += f"\nright += {math.ceil(count / taken) * taken * tile.width};"
     for number, (times, _) in reversed(list(enumerate(outer))):
         pragma = "unroll" if number and whole and times * count <= UNROLLED_STEPS * 2 else "nounroll"

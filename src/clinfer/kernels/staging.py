@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from clinfer.graph.operators.movement import VIEWS
 from clinfer.kernels.index import ZERO, Index, variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.product import Product
@@ -10,8 +11,6 @@ from clinfer.kernels.scope import Scope
 from clinfer.kernels.values import BYTES, Memory, Value, vector_type
 from clinfer.kernels.varying import blocks, widest
 from clinfer.kernels.writer import KernelWriter
-
-_VIEWS = ("reshape", "transpose", "slice", "broadcast")
 
 
 @dataclass(frozen=True)
@@ -182,7 +181,7 @@ class Staging:
 
     def _is_view(self, number: int) -> bool:
         step = self.kernel.computation.steps[number]
-        return self._is_view(step.inputs[0]) if step.op in _VIEWS else step.op in ("input", "weights")
+        return self._is_view(step.inputs[0]) if step.op in VIEWS else step.op in ("input", "weights")
 
     def store(self, row: Index, column: Index, total: Value) -> str:
         """The fused tail for one vector of the tile."""

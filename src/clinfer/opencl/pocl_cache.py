@@ -40,7 +40,7 @@ def claim() -> None:
     except OSError:
         with suppress(OSError):
             lent, owner = tempfile.mkdtemp(prefix="clinfer-pocl-"), os.getpid()
-            atexit.register(lambda: os.getpid() == owner and shutil.rmtree(lent, ignore_errors=True))
+            atexit.register(lambda: shutil.rmtree(lent, ignore_errors=True) if os.getpid() == owner else None)
             _use(Path(lent))
 
 

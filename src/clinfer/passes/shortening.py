@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from clinfer.graph import Constant, Graph, Tensor
+from clinfer.graph.operators.movement import VIEWS
 from clinfer.passes.rewrite import split_constant
 
 LARGEST_OFFSET = 1 << 14
@@ -24,7 +25,7 @@ def shortenable(graph: Graph, fits: Callable[[Constant], bool]) -> set[Tensor]:
             continue
         moved = split_constant(node) if node.op in ("add", "sub") else None
         is_centred = moved and moved[0] in widened and moved[1].constant and fits(moved[1].constant)
-        is_view = node.op in ("reshape", "transpose", "slice") and node.inputs[0] in short
+        is_view = node.op in VIEWS and node.inputs[0] in short
         if node.op == "cast" and node.inputs[0].dtype.itemsize == 1:
             widened.add(node)
         if node in widened or is_centred or is_view:

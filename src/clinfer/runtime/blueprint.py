@@ -17,6 +17,8 @@ from clinfer.runtime.options import Options
 
 HALF: DType = np.dtype(np.float16)
 SHORT: DType = np.dtype(np.int16)
+ALIGNMENT = 128
+"""Of tensors in the arena, in bytes: the widest vector's, and a GPU's cache line."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,6 @@ def draw_up(
     graph: Graph,
     options: Options,
     target: Target,
-    alignment: int,
     fits_half: Callable[[Constant], bool],
     fits_short: Callable[[Constant], bool] = shortening.fits_short,
 ) -> Blueprint:
@@ -82,4 +83,4 @@ def draw_up(
         for tensor in (*group.inputs, *group.outputs)
         if tensor.constant is None
     }
-    return Blueprint(graph, groups, work, narrowed, plan_memory(lifetimes, alignment, options.reuse_tensors))
+    return Blueprint(graph, groups, work, narrowed, plan_memory(lifetimes, ALIGNMENT, options.reuse_tensors))

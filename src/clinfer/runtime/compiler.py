@@ -17,8 +17,9 @@ from clinfer.progress import Progress
 from clinfer.runtime.binding import build_options
 from clinfer.runtime.blueprint import Blueprint, draw_up
 from clinfer.runtime.crew import Crew
-from clinfer.runtime.options import Options, chain_for
+from clinfer.runtime.options import Options
 from clinfer.runtime.scheduling import Scheduled, Scheduler
+from clinfer.runtime.targets import chain_for
 from clinfer.runtime.tasks import tasks_for
 from clinfer.runtime.transfers import Transfers
 from clinfer.runtime.weights import Weights
@@ -47,10 +48,9 @@ class Compiler:
         return choice.schedule if choice else None
 
     def draw_up(self, graph: Graph) -> Blueprint:
-        alignment = max(self.context.device.alignment, 128)
         half, short = (functools.partial(self.weights.verdict, test) for test in (fits_half, fits_short))
         graph, items = one_by_one(graph) if self.crew and self.options.reuse_tensors else (graph, 1)
-        return dataclasses.replace(draw_up(graph, self.options, self.target, alignment, half, short), items=items)
+        return dataclasses.replace(draw_up(graph, self.options, self.target, half, short), items=items)
 
     def schedule(self, blueprint: Blueprint) -> list[Scheduled]:
         work = list(blueprint.work.values())

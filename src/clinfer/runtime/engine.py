@@ -11,12 +11,12 @@ import numpy as np
 from clinfer.errors import UnsupportedError
 from clinfer.formats.model import Model, Part, Stage, Values, unsupported_message
 from clinfer.graph import Layer
-from clinfer.opencl import DeviceArray
 from clinfer.runtime.binding import GroupTooLarge
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.plan import DevicePlan, HostPlan
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.slots import Allocate
+from clinfer.runtime.transfers import downloaded
 
 PLANS_KEPT = 32
 """For each stage of a model."""
@@ -126,10 +126,8 @@ class Engine:
 
     def _download(self, values: Values) -> None:
         """Tracing and host steps know only arrays."""
-        for name, value in values.items():
-            if isinstance(value, DeviceArray) and self.compiler:
-                values[name] = np.empty(value.shape, value.dtype)
-                self.compiler.context.queue.read(value.buffer, values[name])
+        if self.compiler:
+            values.update({name: downloaded(self.compiler.context.queue, value) for name, value in values.items()})
 
     def release(self) -> None:
         self._plans.clear()

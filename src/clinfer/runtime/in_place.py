@@ -16,6 +16,7 @@ from clinfer.runtime.crew import Crew, Job
 from clinfer.runtime.prepared import Prepared
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.slots import Allocate
+from clinfer.runtime.transfers import downloaded
 
 
 class InPlace:
@@ -71,12 +72,9 @@ class InPlace:
         on_host: dict[Tensor, Array] = {}
         for name, tensor in self._inputs:
             array = values[name]
-            if isinstance(array, DeviceArray):
-                array = np.empty(tensor.shape, tensor.dtype)
-                queue.read(values[name].buffer, array)
-            elif not (type(array) is np.ndarray and array.flags.c_contiguous and array.flags.aligned):
-                array = np.array(array, order="C")
-            on_host[tensor] = array = array.astype(tensor.dtype, copy=False)
+            if type(array) is not np.ndarray or array.dtype != tensor.dtype or not array.flags.c_contiguous:
+                array = np.array(downloaded(queue, array), tensor.dtype, order="C")
+            on_host[tensor] = array = array if array.flags.aligned else array.copy()
             address = address_of(array)
             for table, at in self._readers[tensor]:
                 table[at] = address

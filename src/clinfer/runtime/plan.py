@@ -16,6 +16,7 @@ from clinfer.runtime.prepared import Prepared
 from clinfer.runtime.queued import Queued
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.slots import Allocate
+from clinfer.runtime.transfers import downloaded
 
 log = logging.getLogger("clinfer")
 
@@ -46,7 +47,8 @@ class DevicePlan:
         """With `allocate`, outputs that the device computed stay there."""
         if self.blueprint.items == 1:
             return self._runner.run(values, recorder, allocate)
-        outputs = self._run_items({name: self._on_host(values[name]) for name in self.blueprint.graph.inputs}, recorder)
+        inputs = {name: downloaded(self._context.queue, values[name]) for name in self.blueprint.graph.inputs}
+        outputs = self._run_items(inputs, recorder)
         if allocate:
             for name, array in outputs.items():
                 outputs[name] = DeviceArray(allocate(array.nbytes), array.shape, array.dtype)
@@ -61,13 +63,6 @@ class DevicePlan:
             for name, array in self._runner.run(given, recorder, None).items():
                 outputs[name][item] = array[0]
         return outputs
-
-    def _on_host(self, value: Array | DeviceArray) -> Array:
-        if not isinstance(value, DeviceArray):
-            return value
-        array = np.empty(value.shape, value.dtype)
-        self._context.queue.read(value.buffer, array)
-        return array
 
 
 def _runner(prepared: Prepared, compiler: Compiler) -> InPlace | Queued:

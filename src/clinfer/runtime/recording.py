@@ -73,7 +73,7 @@ class ProfileRecorder(Recorder):
         return (time.perf_counter_ns() - self._start) / 1e6
 
     def _counted_ms(self) -> float:
-        clocked = (*self._kernels, *self._spans, *(span for _, span in self._on_host))
+        clocked: list[KernelTime | Span] = [*self._kernels, *self._spans, *(span for _, span in self._on_host)]
         return sum(record.duration_ns for record in self._records()) / 1e6 + sum(each.ms for each in clocked)
 
     def _records(self) -> list[Record]:

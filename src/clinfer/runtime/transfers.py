@@ -2,12 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from clinfer.errors import DeviceError
 from clinfer.graph import Array
-from clinfer.opencl import Buffer, Context, PinnedMemory, Queue
+from clinfer.opencl import Buffer, Context, DeviceArray, PinnedMemory, Queue
 
 PIECE = 1 << 20
 """Large arrays go in pieces, so that copying one to the staging area overlaps the transfer of another."""
@@ -86,6 +87,15 @@ class Transfers:
     def release(self) -> None:
         self._copiers.shutdown()
         self._release_staging()
+
+
+def downloaded(queue: Queue, value: Any) -> Any:
+    """A `DeviceArray` as a new array on the host, and anything else as it is."""
+    if not isinstance(value, DeviceArray):
+        return value
+    array = np.empty(value.shape, value.dtype)
+    queue.read(value.buffer, array)
+    return array
 
 
 def _pieces(nbytes: int) -> list[slice]:

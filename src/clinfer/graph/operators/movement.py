@@ -107,6 +107,9 @@ def _resample(x: Array, indices: Array, weights: Array, *, axis: int) -> Any:
     return (taps * weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))).sum(axis + 1)
 
 
+VIEWS = ("reshape", "transpose", "slice", "broadcast")
+"""The operators that only give their input's elements other indices."""
+
 OPERATORS: dict[str, Operator] = {
     "reshape": Operator(Kind.MOVEMENT, _infer_reshape, lambda x, *, shape: x.reshape(shape)),
     "transpose": Operator(Kind.MOVEMENT, _infer_transpose, lambda x, *, order: x.transpose(order)),

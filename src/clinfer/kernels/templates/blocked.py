@@ -194,6 +194,7 @@ class _BlockedKernel:
             #pragma nounroll
             for (int row = 0; row < (rows + {tall - 1}) / {tall} * {tall}; row++) {{
                 {self._copy_left()}
+                {f"if (depth % 2) left[row * {stride} + depth] = 0;" * self.pairs}
             }}"""
         return _Left(Walk(self.left, stride), copy, "top", f"left + top * {stride}")
 

@@ -129,7 +129,7 @@ class _ReductionKernel:
         once.write_outputs(self._per_row)
         stores = f"if (member == 0) {{\n{once}\n}}" if once.lines else ""
         if not all(self._per_row(number) for number, _ in self.kernel.computation.outputs):
-            stores += "\n" + self._over_row(lambda scope: scope.write_outputs(lambda each: not self._per_row(each)))
+            stores += "\n" + self._over_row(lambda scope, _: scope.write_outputs(lambda each: not self._per_row(each)))
         member, which = (
             (f"item % {team}", f"item / {team}") if self.rows.along else (f"item / {teams}", f"item % {teams}")
         )
@@ -149,7 +149,7 @@ class _ReductionKernel:
     def _per_row(self, number: int) -> bool:
         return self.steps[number].size == self.rows.count
 
-    def _settle(self, scope: Scope, element: Index) -> None:
+    def _settle(self, scope: Scope, element: Index) -> Position:
         position = self.rows.position(self.row, element)
         seeds = {}
         for number, step in enumerate(self.steps):
@@ -159,9 +159,9 @@ class _ReductionKernel:
             elif step.member and not self._per_row(number) and all(map(self._per_row, members)):
                 seeds[number] = position
         scope.settle(self.row, seeds)
-        self.position = position
+        return position
 
-    def _over_row(self, body: Callable[[Scope], object]) -> str:
+    def _over_row(self, body: Callable[[Scope, Position], object]) -> str:
         """Loops in which the team visits each element of its row once."""
         length, team = self.rows.length, self.schedule.team
         lanes = self.schedule.lanes if self.rows.along else 1
@@ -170,8 +170,7 @@ class _ReductionKernel:
         spans += [(1, f"{whole * lanes} + member", length)] * (not divides(lanes, length))
         for width, start, stop in spans:
             scope = self.outer.inner(width * self.row_lanes)
-            self._settle(scope, vector("at", stop, width) if width > 1 else variable("at", stop))
-            body(scope)
+            body(scope, self._settle(scope, vector("at", stop, width) if width > 1 else variable("at", stop)))
             loops.append(f"for (int at = {start}; at < {stop}; at += {team}) {{\n{scope}\n}}")
         return "\n".join(loops)
 
@@ -181,9 +180,9 @@ class _ReductionKernel:
         start = neutral(combiner, step.dtype)
         totals: dict[int, Value] = {}
 
-        def add(scope: Scope) -> None:
+        def add(scope: Scope, position: Position) -> None:
             total = totals.setdefault(scope.lanes, Value(self.kernel.fresh_name(combiner), start.scalar, scope.lanes))
-            element = scope.read(step.inputs[0], self.position)
+            element = scope.read(step.inputs[0], position)
             scope.lines.append(f"{total} = {scope.apply(COMBINING[combiner], total, element)};")
 
         loops = self._over_row(add)

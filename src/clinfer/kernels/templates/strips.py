@@ -33,7 +33,8 @@ class _Picture:
         self.height, self.width, self.channels = map(present, source.shape[1:])
         self.lines, self.pixels, self.filters = map(present, step.shape[1:])
         self.window = present(weights.shape[0]), present(weights.shape[1])
-        self.strides, self.dilations = step.attr("strides"), step.attr("dilations")
+        self.strides: tuple[int, int] = step.attr("strides")
+        self.dilations: tuple[int, int] = step.attr("dilations")
         self.top, self.left = (before for before, _ in step.attr("pads"))
         self.depth = self.window[0] * self.window[1] * self.channels
         self.padded_width = max(self.reach(1, self.pixels), self.left + self.width)
@@ -132,8 +133,10 @@ class Strips(Schedule):
             const int band = item / {column_blocks} % {bands}, image = item / {column_blocks * bands};
             const int lines = {share(picture.lines, self.lines, "band")};
             const int columns = {share(picture.filters, span, "column_block")};
+            const int copied = (lines - 1) * {picture.strides[0]} + {picture.reach(0, 1)};
+            {f"strip[copied * {picture.pitch}] = 0; // An odd run's last pair ends here." * pairs}
             #pragma nounroll
-            for (int line = 0; line < (lines - 1) * {picture.strides[0]} + {picture.reach(0, 1)}; line++) {{
+            for (int line = 0; line < copied; line++) {{
                 const int y = {first_line * picture.strides[0] - picture.top} + line;
                 {self._copy_line(kernel, picture, strip, image)}
             }}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from clinfer.kernels.estimate import Costs, Staged, Work
+from clinfer.kernels.estimate import Costs, ItemCost, Staged
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.staging import Staging, Tiling
 from clinfer.kernels.target import Target
@@ -60,9 +60,9 @@ class Tensor(Staged):
             "across": sides,
         }
 
-    def work(self) -> Work:
+    def work(self) -> ItemCost:
         squares, loads = self.rows * self.vectors, self.depth / 16 * (self.rows + self.vectors)
-        return Work(self.depth / 16 * squares * 8, loads, 8 * squares, 4 * self.rows + 8)
+        return ItemCost(self.depth / 16 * squares * 8, loads, 8 * squares, 4 * self.rows + 8)
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         staging = Staging(kernel, self.tiling("half"))

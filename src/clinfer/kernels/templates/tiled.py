@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from clinfer.kernels.estimate import Costs, Staged, Work
+from clinfer.kernels.estimate import Costs, ItemCost, Staged
 from clinfer.kernels.index import variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import powers_of_two
@@ -64,9 +64,11 @@ class Tiled(Staged):
             "vectors": (1, 2),
         }
 
-    def work(self) -> Work:
+    def work(self) -> ItemCost:
         loads = self.depth * (self.rows / 4 + self.vectors)
-        return Work(4 * self.depth * self.rows * self.vectors, loads, 4 * self.rows * self.vectors, 4 * self.rows + 8)
+        return ItemCost(
+            4 * self.depth * self.rows * self.vectors, loads, 4 * self.rows * self.vectors, 4 * self.rows + 8
+        )
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         staging = Staging(kernel, self.tiling(COMPUTED_AS[kernel.computation.main.dtype]))

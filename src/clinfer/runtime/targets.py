@@ -1,0 +1,82 @@
+"""What the generator may assume of a device."""
+
+import functools
+import re
+import sys
+from pathlib import Path
+
+from clinfer.errors import OptionError
+from clinfer.kernels import FAMILIES, Target
+from clinfer.kernels.chains import Chain, Resident, Stealing
+from clinfer.opencl import Context, Device
+
+_AVX512 = {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+_MOBILE_NAMES = ("mali", "adreno", "powervr", "immortalis", "vivante", "videocore", "v3d")
+
+
+def target_for(context: Context, family: str | None = None) -> Target:
+    """Any family but NVIDIA's can be forced on any device."""
+    device = context.device
+    tensor_cores = (device.compute_capability or (0, 0)) >= (8, 0)
+    if family is None:
+        mobile = any(name in device.name.lower() for name in _MOBILE_NAMES)
+        family = "cpu" if device.kind == "cpu" else "mobile" if mobile else "nvidia" if tensor_cores else "desktop"
+    if family not in FAMILIES:
+        raise OptionError(f"there is no kernel family {family!r}: the names are {', '.join(FAMILIES)}")
+    if family == "nvidia" and not tensor_cores:
+        raise OptionError(f"the 'nvidia' family needs compute capability 8.0 or later, which {device.name} lacks")
+    cpu = family == "cpu"
+    # A compiled kernel's own limit can be lower still. Planning then starts again under that.
+    items = min(device.max_group_size, device.max_item_sizes[0], 512 if device.compute_capability else 256)
+    local_memory = device.local_memory if cpu else min(device.local_memory, 64 << 10)
+    if family == "nvidia" and device.compute_capability == (9, 0):
+        local_memory = 200 << 10  # Hopper builds and runs this much, though it reports 48 KiB.
+    formats = context.image_formats() if family == "mobile" else set()
+    clang = device.is_pocl and device.kind == "cpu"
+    flags = _cpu_flags() if clang else frozenset()
+    narrow = device.is_pocl and _cpu_lanes(device) < device.vector_width
+    # Later versions of PoCL overrule a function's request.
+    asks_for_avx512 = cpu and narrow and flags >= _AVX512 and re.match(r"3\.[01]\b", device.driver_version) is not None
+    return Target(
+        family=family,
+        compute_units=device.compute_units,
+        max_group_size=items,
+        local_memory=local_memory,
+        lanes=4 if not cpu else 16 if asks_for_avx512 else _cpu_lanes(device),
+        narrow_library=narrow,
+        asks_for_avx512=asks_for_avx512,
+        pair_product=_pair_product(flags, device) if cpu else "",
+        clang=clang,
+        doubles="cl_khr_fp64" in device.extensions,
+        half_arithmetic="cl_khr_fp16" in device.extensions,
+        image_types=frozenset(dtype.name for channels, dtype in formats if channels == 4),
+        image_side=min(device.max_image_size or (0, 0)),
+    )
+
+
+def _cpu_lanes(device: Device) -> int:
+    """PoCL reports the CPU's width even when its LLVM does not know the CPU and compiles for AVX2. Its name tells."""
+    compiles_wide = not device.is_pocl or re.search(r"-(\w+lake|\w+rapids|znver[4-9])\b", device.name)
+    return min(max(device.vector_width, 4), 16 if compiles_wide else 8)
+
+
+@functools.cache
+def _cpu_flags() -> frozenset[str]:
+    try:
+        found = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        return frozenset()
+    return frozenset(found[1].split() if found else ())
+
+
+def _pair_product(flags: frozenset[str], device: Device) -> str:
+    compiles_avx2 = "avx2" in flags and _cpu_lanes(device) >= 8
+    return "" if not compiles_avx2 else "vpdpwssd" if flags >= _AVX512 | {"avx512_vnni"} else "vpmaddwd"
+
+
+def chain_for(device: Device, target: Target) -> Chain | None:
+    """Chains need more than OpenCL C 1.2 promises: inline PTX, or the atomics of PoCL's compiler."""
+    if target.family == "nvidia":
+        return Resident(target)
+    in_process = device.kind == "cpu" and device.is_pocl and sys.platform == "linux"
+    return Stealing(target) if target.cpu and in_process else None
