@@ -27,7 +27,10 @@ class Choice:
 
 
 class Trial(Protocol):
-    """A choice, built and bound to test data. Trials of one task may share buffers."""
+    """A choice, built and bound to test data. Trials of one task may share buffers.
+
+    A trial that goes through no queue has `time_ns()`, which runs it once, and no launches.
+    """
 
     @property
     def launches(self) -> Sequence[Launch]: ...
