@@ -1,6 +1,8 @@
 """A CPU's chain, which the calling thread runs with the driver's threads as helpers."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -64,3 +66,29 @@ def test_kernels_are_launched_singly_where_the_host_cannot_call_them(context_on,
     monkeypatch.setattr(crew, "function_at", lambda address, arguments: in_process.function_at(8, arguments))
     plan = Rig(context_on("cpu"), Way("cpu")).check(lambda b: b.softmax(b.matmul(b.floats(5, 9), b.weights(9, 7)), -1))
     assert plan.launch_count == len(plan.scheduled) == 2
+
+
+def test_busy_sessions_leave_the_driver_to_others(context_on):
+    """Helpers that stayed for as long as their session was busy would, between them, hold all its threads."""
+    context, enough = context_on("cpu"), threading.Event()
+    sketch = Sketch()
+    graph = sketch.graph(network(sketch))
+    plans = [Rig(context, Way("cpu")).run(graph, sketch.feeds)[1] for _ in range(3)]
+
+    def keep_running(plan):
+        while not enough.is_set():
+            plan.run(sketch.feeds, Recorder())
+
+    def use_the_driver():
+        queue, buffer, out = context.new_queue(), context.upload(np.arange(9)), np.empty(9, int)
+        for _ in range(50):
+            queue.read(buffer, out)
+        return out.tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        runs = [pool.submit(keep_running, plan) for plan in plans]
+        try:
+            assert pool.submit(use_the_driver).result(timeout=60) == list(range(9))
+        finally:
+            enough.set()
+    assert [each.result() for each in runs] == [None] * 3

@@ -6,8 +6,9 @@ the caller starts at once, the helpers join in when they can, and they linger a 
 
 import itertools
 import time
-from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+import weakref
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -26,6 +27,9 @@ _SOURCES_KEPT = 16
 class Crew:
     """The threads of one session. Its jobs take turns."""
 
+    _last_summoning: ClassVar[Callable[[], "Crew | None"]] = lambda: None
+    """The cores are the process's, so this is too."""
+
     def __init__(self, context: Context, chain: Stealing) -> None:
         self.context, self.chain = context, chain
         self.wanted = context.upload(np.zeros(1, np.uint64))
@@ -36,7 +40,7 @@ class Crew:
         """The caller's local memory."""
         self._numbers, self._queued = itertools.count(1), 0
         self._sources: dict[tuple[str, ...], str] = {}
-        self._held: WeakKeyDictionary[Buffer, Array] = WeakKeyDictionary()
+        self._held: weakref.WeakKeyDictionary[Buffer, Array] = weakref.WeakKeyDictionary()
 
     def source(self, codes: Sequence[KernelCode]) -> str:
         """Remembered, since a new shape mostly has the kernels of the last."""
@@ -57,27 +61,30 @@ class Crew:
         return next(self._numbers)
 
     def summon(self, call: int, helpers: Launch) -> None:
-        """Those of another job leave."""
-        if self._wanted[0] != call:
-            self._queued += 1
-            if self._queued > _MOST_CALLS_QUEUED:
-                self.dismiss()
+        """Those of any other job leave once it has run, or they would keep the driver's threads and the cores."""
+        if self._wanted[0] == call:
+            return
+        previous, Crew._last_summoning = Crew._last_summoning(), weakref.ref(self)
+        if previous is not None:
+            previous._wanted[0] = _NOBODY
+        self._queued += 1
+        if self._queued > _MOST_CALLS_QUEUED:
+            self._dismiss()
+        try:
             self._wanted[0] = call
-            try:
-                self._queue.run([helpers])
-                self._queue.flush()
-            except BaseException:
-                self._wanted[0] = _NOBODY
-                raise
+            self._queue.run([helpers])
+            self._queue.flush()
+        except BaseException:
+            self._wanted[0] = _NOBODY
+            raise
 
-    def dismiss(self) -> None:
-        """Frees the driver's threads for ordinary launches."""
+    def _dismiss(self) -> None:
         self._wanted[0], self._queued = _NOBODY, 0
         if not self._queue.released:
             self._queue.wait()
 
     def release(self) -> None:
-        self.dismiss()
+        self._dismiss()
         self._queue.release()
         self.wanted.release()
         self._held.clear()
