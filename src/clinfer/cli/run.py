@@ -1,12 +1,11 @@
 """`clinfer run`."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from clinfer.cli import spelling
@@ -18,6 +17,7 @@ from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOpti
 from clinfer.cli.saving import check_destination, make_folder, save_arrays
 from clinfer.cli.summaries import Summary, summarise
 from clinfer.cli.terminal import complain, heading, note, print_json, progress_bar, say
+from clinfer.diagnosis.differences import flattened
 from clinfer.errors import Error, OptionError, TuningFileError, UnsupportedError
 from clinfer.graph import Array
 from clinfer.progress import Progress
@@ -62,7 +62,7 @@ def run(
 def _run_once(session: Session, inputs: InputOptions, wishes: _Wishes) -> None:
     if wishes.output and wishes.output.suffix.lower() not in (".npz", ".npy"):
         raise OptionError(f"for a single run, --output takes a file that ends in .npz or .npy, not {wishes.output}")
-    arrays = dict(_arrays(session.run(gather_inputs(session.inputs, inputs))))
+    arrays = dict(flattened(session.run(gather_inputs(session.inputs, inputs))))
     summaries = _summaries(session, arrays, wishes)
     if wishes.output:
         save_arrays(wishes.output, arrays)
@@ -125,7 +125,7 @@ def _settle(session: Session, item: Item, outcome: dict[str, Any] | Exception, w
     """Saves and prints one item's outputs, and gives its entry of the JSON report."""
     if isinstance(outcome, Exception):
         return {"error": str(outcome) or "out of memory"}
-    arrays = dict(_arrays(outcome))
+    arrays = dict(flattened(outcome))
     summaries = _summaries(session, arrays, wishes)
     result: dict[str, Any] = {"outputs": _as_json(summaries)}
     if wishes.output:
@@ -151,12 +151,3 @@ def _summaries(session: Session, arrays: Mapping[str, Array], wishes: _Wishes) -
 
 def _as_json(summaries: Mapping[str, Summary]) -> dict[str, Any]:
     return {name: asdict(summary) for name, summary in summaries.items()}
-
-
-def _arrays(values: dict[Any, Any] | list[Any], prefix: str = "") -> Iterator[tuple[str, Array]]:
-    """ONNX also has sequences, maps and optionals."""
-    for key, value in values.items() if isinstance(values, dict) else enumerate(values):
-        if isinstance(value, list | dict):
-            yield from _arrays(value, f"{prefix}{key}/")
-        elif value is not None:
-            yield f"{prefix}{key}", np.asarray(value)
