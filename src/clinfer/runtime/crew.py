@@ -8,7 +8,7 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,14 @@ from clinfer.opencl.in_process import address_of, bytes_of, function_at
 
 _NOBODY = 2**64 - 1
 _MOST_CALLS_QUEUED = 64
-_SOURCES_KEPT = 16
+_BUNDLES_KEPT = 32
+
+
+class Bundle(NamedTuple):
+    """Kernels, and the source of the one program that holds them."""
+
+    codes: Sequence[KernelCode]
+    source: str
 
 
 class Crew:
@@ -39,17 +46,17 @@ class Crew:
         self.pool = address_of(self._pool) + -address_of(self._pool) % 128
         """The caller's local memory."""
         self._numbers, self._queued = itertools.count(1), 0
-        self._sources: dict[tuple[str, ...], str] = {}
+        self._bundles: dict[frozenset[str], Bundle] = {}
         self._held: weakref.WeakKeyDictionary[Buffer, Array] = weakref.WeakKeyDictionary()
 
-    def source(self, codes: Sequence[KernelCode]) -> str:
-        """Remembered, since a new shape mostly has the kernels of the last."""
-        key = tuple(dict.fromkeys(code.source for code in codes))
-        if key not in self._sources:
-            if len(self._sources) >= _SOURCES_KEPT:
-                del self._sources[next(iter(self._sources))]
-            self._sources[key] = self.chain.source(codes)
-        return self._sources[key]
+    def bundle(self, codes: Sequence[KernelCode]) -> Bundle:
+        """An earlier one will do if it has all these kernels, as it mostly has for a new shape."""
+        wanted = frozenset(code.source for code in codes)
+        key = next((known for known in self._bundles if wanted <= known), wanted)
+        self._bundles[key] = self._bundles.pop(key) if key in self._bundles else Bundle(codes, self.chain.source(codes))
+        if len(self._bundles) > _BUNDLES_KEPT:
+            del self._bundles[next(iter(self._bundles))]
+        return self._bundles[key]
 
     def address(self, weights: Buffer | Image) -> int:
         assert isinstance(weights, Buffer)
@@ -91,12 +98,12 @@ class Crew:
 
 
 class Job:
-    """Steps by the kernels of one program, made from `codes`. Their operands are the caller's to keep alive."""
+    """Steps by the kernels of a bundle's program. Their operands are the caller's to keep alive."""
 
-    def __init__(self, crew: Crew, program: Program, codes: Sequence[KernelCode], steps: Sequence[Step]) -> None:
+    def __init__(self, crew: Crew, program: Program, bundle: Bundle, steps: Sequence[Step]) -> None:
         self._crew, self._call, self._links = crew, crew.new_call(), len(steps)
         context, threads = crew.context, crew.chain.threads
-        self._buffer = context.upload(crew.chain.table(codes, steps))
+        self._buffer = context.upload(crew.chain.table(bundle.codes, steps))
         cells = bytes_of(context.queue, self._buffer)
         self.table, self._address = cells.data.cast("Q"), address_of(cells)
         kernel = program.kernel(Stealing.NAME)

@@ -9,10 +9,10 @@ from clinfer.backends.fusion import Group, stored
 from clinfer.graph import Array, Tensor
 from clinfer.graph.operators import compute
 from clinfer.kernels.chains import Step
-from clinfer.opencl import DeviceArray
+from clinfer.opencl import DeviceArray, Program
 from clinfer.opencl.in_process import address_of, bytes_of
 from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.crew import Crew, Job
+from clinfer.runtime.crew import Bundle, Crew, Job
 from clinfer.runtime.prepared import Prepared
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.slots import Allocate
@@ -34,33 +34,35 @@ class InPlace:
         arena, parts = compiler.arena(prepared.blueprint.memory.nbytes), prepared.stretches()
         # An arena that another plan has outgrown must be free to go.
         self._memory = bytes_of(crew.context.queue, arena, keep_alive=False)
-        start, offsets = address_of(self._memory), prepared.blueprint.memory.offsets
-        codes = [[prepared.scheduled[group].code for group in groups] for groups, _ in parts]
-        programs = iter(compiler.build([crew.source(each) for each in codes if each]))
+        bundles = [crew.bundle([prepared.scheduled[group].code for group in groups]) for groups, _ in parts if groups]
+        built = zip(compiler.build([bundle.source for bundle in bundles]), bundles, strict=True)
         self._stretches: list[tuple[Job | None, list[Group], list[Group]]] = []
         self._readers: dict[Tensor, list[tuple[memoryview, int]]] = {tensor: [] for _, tensor in self._inputs}
         """The cells of the jobs' tables that hold each input's address."""
-        for (groups, on_host), its_codes in zip(parts, codes, strict=True):
-            steps, cells = [], []
-            for group, code, first in zip(groups, its_codes, crew.chain.first_operands(its_codes), strict=True):
-                read = prepared.blueprint.work[group].inputs
-                addresses = [
-                    crew.address(held) if held else start + offsets[each]
-                    for each, held in zip(read, prepared.weights[group], strict=True)
-                ]
-                addresses += [start + offsets[each] for each in group.outputs]
-                steps.append(Step(code, prepared.numbers[group], addresses))
-                cells += [(each, at) for at, each in enumerate(read, first) if each in self._readers]
-            job = None
-            if steps:
-                job = Job(crew, next(programs), its_codes, steps)
-                for tensor, at in cells:
-                    self._readers[tensor].append((job.table, at))
-            self._stretches.append((job, groups, on_host))
+        for groups, on_host in parts:
+            self._stretches.append((self._job(groups, *next(built)) if groups else None, groups, on_host))
         self._results = [
             (name, tensor, None if offset is None else self._view(tensor)) for name, tensor, offset in prepared.outputs
         ]
         self._arena, self._unfinished = arena, False
+
+    def _job(self, groups: list[Group], program: Program, bundle: Bundle) -> Job:
+        prepared, crew = self._prepared, self._crew
+        start, offsets = address_of(self._memory), prepared.blueprint.memory.offsets
+        steps, cells = [], []
+        for group, first in zip(groups, crew.chain.first_operands(bundle.codes, len(groups)), strict=True):
+            read = prepared.blueprint.work[group].inputs
+            addresses = [
+                crew.address(held) if held else start + offsets[each]
+                for each, held in zip(read, prepared.weights[group], strict=True)
+            ]
+            addresses += [start + offsets[each] for each in group.outputs]
+            steps.append(Step(prepared.scheduled[group].code, prepared.numbers[group], addresses))
+            cells += [(each, at) for at, each in enumerate(read, first) if each in self._readers]
+        job = Job(crew, program, bundle, steps)
+        for tensor, at in cells:
+            self._readers[tensor].append((job.table, at))
+        return job
 
     def run(self, values: Mapping[str, Any], recorder: Recorder, allocate: Allocate | None) -> dict[str, Any]:
         queue = self._crew.context.queue

@@ -14,7 +14,7 @@ from clinfer.kernels import KernelCode, Schedule, Target, generate, template_for
 from clinfer.kernels.chains import Resident, Step
 from clinfer.opencl import Buffer, BuildError, Context, Launch, Program
 from clinfer.runtime.binding import Place, bind, build_options
-from clinfer.runtime.crew import Crew, Job
+from clinfer.runtime.crew import Bundle, Crew, Job
 from clinfer.runtime.describe import Work
 from clinfer.runtime.scheduling import tuning_key
 from clinfer.runtime.weights import Weights
@@ -66,7 +66,7 @@ class WorkTask:
         self._template = template_for(work.computation, target)
         self._weights = Weights(context)
         self._upcoming: list[Choice] = []
-        self._built: dict[Choice, tuple[Program, list[KernelCode]]] = {}
+        self._built: dict[Choice, tuple[Program, Bundle]] = {}
         self._data: dict[object, Buffer] = {}
         self.key, self.uses = tuning_key(work.computation, target), uses
         self.label = f"{work.group.anchor.op} {'x'.join(map(str, work.group.anchor.shape))}"
@@ -131,7 +131,7 @@ class WorkTask:
         launch = bind(context.device, program, code, inputs + [Place(buffer, 0) for buffer, _ in outputs], fault, 1)
         return _Trial(context, [launch], outputs, weights)
 
-    def _built_with_others(self, crew: Crew, choice: Choice, code: KernelCode) -> tuple[Program, list[KernelCode]]:
+    def _built_with_others(self, crew: Crew, choice: Choice, code: KernelCode) -> tuple[Program, Bundle]:
         """Most of a compile on a CPU is the same for one kernel as for several, so the next candidates come along."""
         if choice not in self._built:
             # Few at first, since the budget may end the search soon.
@@ -139,11 +139,15 @@ class WorkTask:
             others = [each for each in self._upcoming if each != choice and each not in self._built][:room]
             codes = [code, *(generate(self._work.computation, self._schedule(each), self._target) for each in others)]
             try:
-                built = self._context.program(crew.source(codes)), codes
+                built = self._build(crew, codes)
             except BuildError:
-                others, built = [], (self._context.program(crew.source([code])), [code])
+                others, built = [], self._build(crew, [code])
             self._built |= dict.fromkeys([choice, *others], built)
         return self._built[choice]
+
+    def _build(self, crew: Crew, codes: list[KernelCode]) -> tuple[Program, Bundle]:
+        bundle = Bundle(codes, crew.chain.source(codes))
+        return self._context.program(bundle.source), bundle
 
     def _activations(self, number: int, dtype: str, size: int) -> Buffer:
         if number not in self._data:

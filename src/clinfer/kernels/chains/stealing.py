@@ -77,10 +77,10 @@ class Stealing:
         table[LINKS], table[CYCLE] = len(steps), tickets
         return table
 
-    def first_operands(self, codes: Sequence[KernelCode]) -> range:
+    def first_operands(self, codes: Sequence[KernelCode], links: int) -> range:
         """Where in the table each link's addresses begin."""
         width = _row_width(codes)
-        return range(self._rows + ARGUMENTS, self._rows + len(codes) * width, width)
+        return range(self._rows + ARGUMENTS, self._rows + links * width, width)
 
     @property
     def _rows(self) -> int:
@@ -180,4 +180,4 @@ def _distinct(codes: Sequence[KernelCode]) -> list[KernelCode]:
 
 
 def _row_width(codes: Sequence[KernelCode]) -> int:
-    return ARGUMENTS + max((len(code.operands) + len(code.scalars) for code in codes), default=0)
+    return ARGUMENTS + max(len(code.operands) + len(code.scalars) for code in codes)
