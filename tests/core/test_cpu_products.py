@@ -75,3 +75,15 @@ def test_operands_beyond_16_bits_are_not_paired(context_on):
         ]
 
     Rig(context_on("cpu"), Way("cpu")).check(case)
+
+
+def test_few_pixels_are_shared_out_by_channels(context_on):
+    def case(b):
+        sizes, pads = [(3, 3, 83), (2, 5, 112), (1, 1, 9)], [(1, 1)] * 2
+        return [
+            b.conv(b.floats(1, *size), b.weights(3, 3, 1, size[2]), (1, 1), (1, 1), pads, size[2]) for size in sizes
+        ]
+
+    rig = Rig(context_on("cpu"), Way("cpu"))
+    rig.target = dataclasses.replace(rig.target, compute_units=4)
+    assert max(each.code.groups[0] for each in rig.check(case).scheduled.values()) >= 4

@@ -157,8 +157,7 @@ class _BlockedKernel:
         loops = (down, across) if streams else (across, "" if product.packable else self._copy_right(), down)
         body = f"""
             const int item = get_group_id(0), batch = item / {self.row_blocks * self.column_blocks};
-            const int row_block = item % {self.row_blocks};
-            const int column_block = item / {self.row_blocks} % {self.column_blocks};
+            {self._numbering()}
             const int rows = {share(product.rows, self.height, "row_block")};
             const int columns = {share(product.columns, self.span, "column_block")};
             for (int chunk = 0; chunk < {self.chunks}; chunk++) {{
@@ -170,6 +169,16 @@ class _BlockedKernel:
                 }}
             }}"""
         return kernel.finish(body, (product.batch * self.row_blocks * self.column_blocks,))
+
+    def _numbering(self) -> str:
+        """Neighbouring work-items go to one thread. It keeps to its rows from layer to layer, since activations are
+        slow to pass between cores, unless the weights are the more to read."""
+        _, rows, columns, depth = self.product.typical_sizes()
+        fixed = all(isinstance(each, int) for each in (self.product.rows, self.product.columns, self.product.depth))
+        by_rows = rows * (depth + columns) > depth * columns if fixed else self.product.step.op == "conv"
+        axes = [("row_block", self.row_blocks), ("column_block", self.column_blocks)]
+        (inner, count), (outer, times) = reversed(axes) if by_rows else axes
+        return f"const int {inner} = item % {count}, {outer} = item / {count} % {times};"
 
     def _left_in_place(self) -> _Left | None:
         """None if it needs a copy. Rows that are a high power of two apart would fight over the same cache sets."""

@@ -97,16 +97,23 @@ class Window(Schedule):
         lines, tiles, vectors = product(outer), blocks(width, self.pixels), blocks(channels, lanes)
         tile = self._tile(kernel, lanes)
         if kernel.target.cpu:
+            # With few pixels, threads keep to the channels that they had in the product before.
+            deep = isinstance(lines * width, int) and isinstance(channels, int) and 7 * lines * width < channels
+            parts = min(kernel.target.compute_units, present(vectors)) if deep and self.group == 1 else 1
+            runs, share = blocks(lines, self.run * self.group), blocks(vectors, parts)
+            item, part = (
+                (f"get_global_id(0) % {runs}", f"get_global_id(0) / {runs}") if parts > 1 else ("get_global_id(0)", 0)
+            )
             body = f"""
-                const int first = get_global_id(0) * {self.run};
+                const int first = {item} * {self.run}, start = {part} * {share};
                 for (int line = first; line < first + {self.run} && line < {lines}; line++) {{
                     for (int tile = 0; tile < {tiles}; tile++) {{
-                        for (int channel = 0; channel < {vectors}; channel++) {{
+                        for (int channel = start; channel < start + {share} && channel < {vectors}; channel++) {{
                             {tile}
                         }}
                     }}
                 }}"""
-            return kernel.finish(body, (blocks(lines, self.run * self.group),), (self.group,))
+            return kernel.finish(body, (runs * parts,), (self.group,))
         body = f"""
             const int item = get_global_id(0);
             const int channel = item % {vectors}, tile = item / {vectors} % {tiles}, line = item / {vectors * tiles};
