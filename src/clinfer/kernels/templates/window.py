@@ -98,7 +98,8 @@ class Window(Schedule):
         tile = self._tile(kernel, lanes)
         if kernel.target.cpu:
             # With few pixels, threads keep to the channels that they had in the product before.
-            deep = isinstance(lines * width, int) and isinstance(channels, int) and 7 * lines * width < channels
+            pixels = lines * width
+            deep = isinstance(pixels, int) and isinstance(channels, int) and 7 * pixels < channels
             parts = min(kernel.target.compute_units, present(vectors)) if deep and self.group == 1 else 1
             runs, share = blocks(lines, self.run * self.group), blocks(vectors, parts)
             item, part = (
