@@ -53,7 +53,7 @@ def within(name, packages):
     return any(name == each or name.startswith(f"{each}.") for each in packages)
 
 
-@pytest.mark.parametrize("package", [*INNER, *EVERYONES])
+@pytest.mark.parametrize("package", [*INNER, *sorted(EVERYONES)])
 def test_an_inner_package_imports_only_what_is_below_it(package):
     allowed = {package, *INNER.get(package, ()), *EVERYONES}
     assert [pair for pair in OWN if within(pair[0], [package]) and not within(pair[1], allowed)] == []
