@@ -68,6 +68,9 @@ def page(browser, tmp_path):
             (tmp_path / "page.html").write_text(as_html("model.onnx", ["a device"], what, roofs), encoding="utf-8")
             what = tmp_path / "page.html"
         browser.get(Path(what).resolve().as_uri())
+        # The page draws its plots again once it knows its width, which replaces their elements.
+        for _ in range(5):
+            browser.execute_async_script("requestAnimationFrame(arguments[0])")
         return Page(browser)
 
     yield show
