@@ -114,18 +114,18 @@ class Product:
             )
         return scope.read_broadcast(self.step.inputs[1], (*self.result(batch, Index(), column)[:-2], k, column))
 
-    def panels(self, width: int, depth_multiple: int = 1, image_width: int = 0) -> Panels:
+    def panels(self, width: int, depth_multiple: int = 1, image_width: int = 0, paired_run: int = 0) -> Panels:
         grouped = self.step.op == "conv"
         batch = present(self.batch if grouped else product(self._right.shape[:-2]))
-        return Panels(batch, present(self.depth), present(self.columns), grouped, width, depth_multiple, image_width)
+        return Panels(
+            batch, present(self.depth), present(self.columns), grouped, width, depth_multiple, image_width, paired_run
+        )
 
     def pack(
         self, kernel: KernelWriter, width: int, depth_multiple: int = 1, image_width: int = 0, paired_run: int = 0
     ) -> None:
         """Asks for the weights in panels."""
-        kernel.packings[self.step.inputs[1]] = self.panels(width, depth_multiple, image_width)._replace(
-            paired_run=paired_run
-        )
+        kernel.packings[self.step.inputs[1]] = self.panels(width, depth_multiple, image_width, paired_run)
 
     def packed_offset(self, kernel: KernelWriter, batch: Index, panel: Index, k: Index, column: Index) -> Index:
         if self.step.op == "matmul":

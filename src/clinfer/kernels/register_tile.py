@@ -1,9 +1,11 @@
 """The innermost loop of a contraction on a CPU."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from clinfer.kernels.loops import unrolled
+from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import BYTES, Memory, vector_type
 from clinfer.kernels.writer import KernelWriter
@@ -28,6 +30,27 @@ class Tile(NamedTuple):
         loading = (self.rows + self.vectors) * (0.6 if target.lanes == 16 else 1.4)
         multiplying = max(self.rows * self.vectors * (1 if self.lanes == target.lanes else 0.6), 6, loading)
         return multiplying + 0.1 * (self.rows + 2 * self.vectors) + 0.3
+
+
+@dataclass(frozen=True)
+class RegisterTiled(Schedule):
+    """A schedule that begins with its register tile, and has one work-item to a group."""
+
+    lanes: int
+    rows: int
+    vectors: int
+
+    @property
+    def items(self) -> int:
+        return 1
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.lanes, self.rows, self.vectors)
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
 
 
 def tiles_for(rows: int, target: Target) -> list[Tile]:

@@ -10,8 +10,7 @@ from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Index, variable
 from clinfer.kernels.loops import even_shares, share, sweep
 from clinfer.kernels.product import Product
-from clinfer.kernels.register_tile import Tile, Walk, register_tile, tiles_for
-from clinfer.kernels.schedule import Schedule
+from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_tile, tiles_for
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import BYTES, Memory
@@ -24,29 +23,14 @@ CACHED_WEIGHT_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
-class Blocked(Schedule):
+class Blocked(RegisterTiled):
     """The register tile is `rows` × `vectors` of `lanes`. A work-item takes `tiles` of them down by `panels` across,
     and at most `depth` of the sum at a time."""
 
     name = "blocked"
-    lanes: int
-    rows: int
-    vectors: int
     tiles: int
     panels: int
     depth: int
-
-    @property
-    def items(self) -> int:
-        return 1
-
-    @property
-    def width(self) -> int:
-        return self.lanes * self.vectors
-
-    @property
-    def tile(self) -> Tile:
-        return Tile(self.lanes, self.rows, self.vectors)
 
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:

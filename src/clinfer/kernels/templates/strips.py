@@ -10,8 +10,7 @@ from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Index, unflatten, variable
 from clinfer.kernels.loops import even_shares, share, sweep
 from clinfer.kernels.product import Product
-from clinfer.kernels.register_tile import Tile, Walk, register_tile, tiles_for
-from clinfer.kernels.schedule import Schedule
+from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_tile, tiles_for
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.target import Target
 from clinfer.kernels.values import Memory
@@ -63,24 +62,13 @@ def suits_strips(computation: Computation, target: Target) -> bool:
 
 
 @dataclass(frozen=True)
-class Strips(Schedule):
+class Strips(RegisterTiled):
     """The register tile is `rows` pixels of one line × `vectors` of `lanes`. A work-item takes `lines` whole lines of
     the result, by `panels` tiles across."""
 
     name = "strips"
-    lanes: int
-    rows: int
-    vectors: int
     lines: int
     panels: int
-
-    @property
-    def items(self) -> int:
-        return 1
-
-    @property
-    def tile(self) -> Tile:
-        return Tile(self.lanes, self.rows, self.vectors)
 
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
@@ -88,7 +76,7 @@ class Strips(Schedule):
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         picture = _Picture(computation)
-        return {"lines": even_shares(picture.lines), "panels": even_shares(-(-picture.filters // self.tile.width))}
+        return {"lines": even_shares(picture.lines), "panels": even_shares(-(-picture.filters // self.width))}
 
     def alternatives(self, computation: Computation, target: Target) -> Iterator[Self]:
         yield from (type(self)(*fields) for fields in _ranked(computation, target))
@@ -98,7 +86,7 @@ class Strips(Schedule):
         if not suits_strips(computation, target) or self.lanes not in (1, 2, 4, 8, 16):
             return False
         picture = _Picture(computation)
-        elements = picture.reach(0, self.lines) * picture.pitch + self.rows * self.tile.width
+        elements = picture.reach(0, self.lines) * picture.pitch + self.rows * self.width
         small = elements * Product(computation).element_bytes + 1024 <= target.local_memory
         return (
             small and self.panels <= picture.filters and self.rows <= picture.pixels and self.rows * self.vectors <= 32
@@ -210,10 +198,10 @@ def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
 
     def cycles(each: Strips) -> float:
         items = typical(picture.images) * -(-picture.lines // each.lines)
-        items *= -(-picture.filters // (each.panels * each.tile.width))
+        items *= -(-picture.filters // (each.panels * each.width))
         copied = picture.reach(0, each.lines) * picture.pitch
         item = each.lines * each.panels * line_cycles(each.tile) + 300
-        item += (4 * copied + 3 * picture.depth * each.panels * each.tile.width) / target.lanes
+        item += (4 * copied + 3 * picture.depth * each.panels * each.width) / target.lanes
         item *= 1 + 0.1 * (copied * element_bytes > STRIP_BYTES)
         return item * (-(-items // target.compute_units) + 0.2 * (target.compute_units > 1))
 
