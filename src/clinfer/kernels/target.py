@@ -26,6 +26,10 @@ class Target:
     image_types: frozenset[str] = frozenset()
     """The types that 2D images of four channels can hold."""
     image_side: int = 0
+    correctly_rounded_division: bool = True
+    """Whether `/` on floats is correctly rounded. OpenCL otherwise allows it 2.5 units of error."""
+    max_parameter_size: int = 1024
+    """Bytes for all the arguments of one kernel."""
 
     @property
     def attributes(self) -> str:

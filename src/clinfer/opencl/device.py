@@ -51,6 +51,10 @@ class Device:
     max_image_size: tuple[int, int] | None
     """Width and height of the largest 2D image, or None on a device without images."""
     handle: Handle = field(default=None, repr=False, compare=False)
+    correctly_rounded_division: bool = False
+    """Whether a build may ask for correctly rounded division and square roots of floats."""
+    max_parameter_size: int = 1024
+    """Of all the arguments of one kernel."""
 
     @property
     def identity(self) -> str:
@@ -183,6 +187,8 @@ def describe(handle: Handle, index: int) -> Device:
         shares_host_memory=kind == "cpu" or bool(_or_nothing(lambda: handle.host_unified_memory)),
         max_image_size=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else None,
         handle=handle,
+        correctly_rounded_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        max_parameter_size=handle.max_parameter_size,
     )
 
 

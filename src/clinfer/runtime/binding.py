@@ -11,8 +11,8 @@ from clinfer.opencl import Buffer, Device, Image, Launch, Program
 
 
 def build_options(device: Device) -> str:
-    """NVIDIA divides approximately unless told otherwise, which would move values across rounding steps."""
-    return "-cl-fp32-correctly-rounded-divide-sqrt" if device.compute_capability else ""
+    """GPUs divide approximately unless told otherwise, which would move values across rounding steps."""
+    return "-cl-fp32-correctly-rounded-divide-sqrt" if device.correctly_rounded_division else ""
 
 
 class GroupTooLarge(DeviceError):

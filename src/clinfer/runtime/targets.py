@@ -49,6 +49,8 @@ def target_for(context: Context, family: str | None = None) -> Target:
         half_arithmetic="cl_khr_fp16" in device.extensions,
         image_types=frozenset(dtype.name for channels, dtype in formats if channels == 4),
         image_side=min(device.max_image_size or (0, 0)),
+        correctly_rounded_division=device.correctly_rounded_division,
+        max_parameter_size=device.max_parameter_size,
     )
 
 

@@ -154,7 +154,7 @@ class WorkTask:
 
     def _build(self, crew: Crew, codes: list[KernelCode]) -> tuple[Program, Bundle]:
         bundle = Bundle(codes, crew.chain.source(codes))
-        return self._context.program(bundle.source), bundle
+        return self._context.program(bundle.source, build_options(self._context.device)), bundle
 
     def _activations(self, number: int, dtype: str, size: int) -> Buffer:
         if number not in self._data:
