@@ -10,7 +10,7 @@ from core.harness import Rig, Sketch, Way, assert_close
 
 from clinfer.diagnosis.series import network
 from clinfer.graph import evaluate
-from clinfer.opencl import in_process
+from clinfer.opencl.quirks import in_process
 from clinfer.runtime import crew
 from clinfer.runtime.recording import ProfileRecorder, Recorder
 

@@ -5,16 +5,19 @@ import sys
 
 import pytest
 
-from clinfer.opencl import devices, pocl, pocl_cpu
+from clinfer.opencl import devices, pocl
+from clinfer.opencl.quirks import pocl_cpu
 
 FORGETFUL = """
 import ctypes, numpy as np, pyopencl as cl
-from clinfer.opencl import Context, Launch, pocl_cpu
+from clinfer.opencl import Context, Launch
+from clinfer.opencl.quirks import pocl_cpu
 
 (device,) = next(each for each in cl.get_platforms() if each.version == pocl_cpu._EMBEDDED).get_devices()
 name = ctypes.c_char_p.from_address(device.int_ptr + pocl_cpu._NAME_OFFSET)
 assert device.version.endswith("-" + name.value.decode())
 name.value = unknown = b"generic"
+pocl_cpu.is_unknown = lambda device: True  # The version names the real CPU.
 with Context("3.0-rc2", cache=None) as context:
     program = context.program("__kernel void fill(__global int *x) { x[get_global_id(0)] = 7; }")
     x = np.zeros(4, np.int32)

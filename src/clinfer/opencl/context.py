@@ -17,6 +17,7 @@ from clinfer.opencl.memory import CHANNEL_ORDERS, CHANNEL_TYPES, Buffer, Image, 
 from clinfer.opencl.profiling import ProfilingQueue
 from clinfer.opencl.program import Program
 from clinfer.opencl.queue import Queue, host_bytes, map_bytes
+from clinfer.opencl.quirks.gate import prepare_driver
 from clinfer.opencl.resource import Resource
 from clinfer.opencl.sharing import create_context, egl_properties
 from clinfer.progress import Progress, silent
@@ -28,16 +29,24 @@ class Context:
     """One device, ready for work. Contexts share nothing, so a process can have several.
 
     `threads` bounds the threads of a CPU device; None and 0 mean all. `cache=None` keeps no programs on disk.
+    `quirks=False` keeps this context, and the sessions in it, to what the OpenCL specification promises.
     """
 
     def __init__(
-        self, device: str | int | Device = "auto", *, threads: int | None = None, cache: CacheOption = "default"
+        self,
+        device: str | int | Device = "auto",
+        *,
+        threads: int | None = None,
+        cache: CacheOption = "default",
+        quirks: bool = True,
     ) -> None:
         chosen = with_threads(select_device(device), threads)
-        self._start(chosen, cache, lambda: (cl.Context([chosen.handle]), None))
+        self._start(chosen, cache, quirks, lambda: (cl.Context([chosen.handle]), None))
 
     @classmethod
-    def borrow(cls, context: object = None, queue: object = None, *, cache: CacheOption = "default") -> Self:
+    def borrow(
+        cls, context: object = None, queue: object = None, *, cache: CacheOption = "default", quirks: bool = True
+    ) -> Self:
         """Work in an application's context, on its in-order queue, or both: pyopencl objects or raw handles.
 
         Closing gives up only the references that we took, so the application's objects stay usable.
@@ -55,25 +64,36 @@ class Context:
                     raise OptionError("a borrowed queue must run its commands in order")
             index = next((device.index for device in devices() if device.handle == handle), -1)
             borrowed = cls.__new__(cls)
-            borrowed._start(describe(handle, index), cache, lambda: (own_context, own_queue))
+            borrowed._start(describe(handle, index), cache, quirks, lambda: (own_context, own_queue))
         return borrowed
 
     @classmethod
     def share_with_gl(
-        cls, egl_context: int, egl_display: int, device: str | int | Device = "auto", *, cache: CacheOption = "default"
+        cls,
+        egl_context: int,
+        egl_display: int,
+        device: str | int | Device = "auto",
+        *,
+        cache: CacheOption = "default",
+        quirks: bool = True,
     ) -> Self:
         """A context that shares objects with OpenGL, given the addresses of an EGL context and its display."""
         chosen = select_device(device)
         with calls:
             properties = egl_properties(chosen, egl_context, egl_display)
         shared = cls.__new__(cls)
-        shared._start(chosen, cache, lambda: (create_context(chosen, properties), None))
+        shared._start(chosen, cache, quirks, lambda: (create_context(chosen, properties), None))
         return shared
 
-    def _start(self, device: Device, cache: CacheOption, connect: Callable[[], tuple[Handle, Handle]]) -> None:
+    def _start(
+        self, device: Device, cache: CacheOption, quirks: bool, connect: Callable[[], tuple[Handle, Handle]]
+    ) -> None:
         if not (cache is None or cache == "default" or isinstance(cache, ProgramCache)):
             raise OptionError(f"cache is a ProgramCache, 'default' or None, not {cache!r}")
-        self.device = device
+        if not isinstance(quirks, bool):
+            raise OptionError(f"quirks is True or False, not {quirks!r}")
+        self.device, self.quirks = device, quirks
+        prepare_driver(self)
         self.cache = ProgramCache() if cache == "default" else cache
         self._compiler = Compiler(device, self.cache)
         self._connect: Callable[[], tuple[Handle, Handle]] | None = connect

@@ -9,7 +9,7 @@ from typing import Literal
 import pyopencl as cl
 
 from clinfer.errors import DeviceError, OptionError
-from clinfer.opencl import icd, pocl_cpu
+from clinfer.opencl import icd
 from clinfer.opencl.driver import Handle, calls
 
 Kind = Literal["gpu", "cpu", "accelerator"]
@@ -160,7 +160,6 @@ def _sub_device(whole: Handle, threads: int) -> Handle:
 
 
 def describe(handle: Handle, index: int) -> Device:
-    pocl_cpu.name_unknown_cpu(handle)  # Every device passes here, borrowed ones too.
     extensions = frozenset(handle.extensions.split())
     kind = _kind(handle.type)
     capability = None

@@ -16,7 +16,7 @@ def serve(platform_version: str, device_name: str) -> None:
     os.dup2(2, 1)
     platform = next(platform for platform in cl.get_platforms() if platform.version.strip() == platform_version)
     device = next(device for device in platform.get_devices() if device.name.strip() == device_name)
-    runpy.run_path(os.path.join(os.path.dirname(__file__), "pocl_cpu.py"))["name_unknown_cpu"](device)
+    runpy.run_path(os.path.join(os.path.dirname(__file__), "quirks", "pocl_cpu.py"))["name_unknown_cpu"](device)
     context = cl.Context([device])
     while True:
         try:

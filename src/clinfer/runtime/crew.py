@@ -17,7 +17,7 @@ from clinfer.kernels import KernelCode
 from clinfer.kernels.chains import Stealing, Step
 from clinfer.kernels.chains.stealing import ENTRY, FAULT
 from clinfer.opencl import Buffer, Context, Image, Launch, Program
-from clinfer.opencl.in_process import address_of, bytes_of, function_at
+from clinfer.opencl.quirks.in_process import address_of, bytes_of, function_at
 
 _NOBODY = 2**64 - 1
 _MOST_CALLS_QUEUED = 64

@@ -10,7 +10,7 @@ from clinfer.graph import Array, Tensor
 from clinfer.graph.operators import compute
 from clinfer.kernels.chains import Step
 from clinfer.opencl import DeviceArray, Program
-from clinfer.opencl.in_process import address_of, bytes_of
+from clinfer.opencl.quirks.in_process import address_of, bytes_of
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.crew import Bundle, Crew, Job
 from clinfer.runtime.prepared import Prepared

@@ -8,7 +8,7 @@ import numpy as np
 
 from clinfer.graph import Array, Graph, evaluate
 from clinfer.opencl import DeviceArray
-from clinfer.opencl.in_process import NotCallable
+from clinfer.opencl.quirks.in_process import NotCallable
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.in_place import InPlace

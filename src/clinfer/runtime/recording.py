@@ -40,7 +40,7 @@ class ProfileRecorder(Recorder):
 
     def __init__(self, context: Context | None) -> None:
         # A profiling queue of its own, as other sessions or the application may be using the context's.
-        self._context = context and Context.borrow(queue=context.queue.handle, cache=None)
+        self._context = context and Context.borrow(queue=context.queue.handle, cache=None, quirks=context.quirks)
         self._launched: list[tuple[Blueprint, Group, Scheduled]] = []
         self._on_host: list[tuple[int, Span]] = []
         self._kernels: list[KernelTime] = []

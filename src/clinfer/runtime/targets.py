@@ -7,7 +7,7 @@ from clinfer.errors import OptionError
 from clinfer.kernels import FAMILIES, Target
 from clinfer.kernels.chains import Chain, Resident, Stealing
 from clinfer.opencl import Context, Device
-from clinfer.opencl.pocl_cpu import AVX512, cpu_flags
+from clinfer.opencl.quirks.pocl_cpu import AVX512, cpu_flags
 
 _MOBILE_NAMES = ("mali", "adreno", "powervr", "immortalis", "vivante", "videocore", "v3d")
 

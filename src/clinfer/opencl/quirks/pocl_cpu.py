@@ -28,15 +28,20 @@ def stand_in(flags: frozenset[str]) -> str:
     return next(name for name, needed in _STAND_INS.items() if flags.issuperset(needed))
 
 
+def is_unknown(device: Any) -> bool:
+    return bool(device.platform.version == _EMBEDDED and device.version.endswith("-generic"))
+
+
 def name_unknown_cpu(device: Any) -> None:
     """The embedded driver calls a CPU newer than itself, such as Zen 5, "generic", and then builds no program at all.
 
     It has no option for the name, so this corrects it in the driver's memory.
     """
-    if device.platform.version != _EMBEDDED:
+    if not is_unknown(device):
         return
-    name = ctypes.c_char_p.from_address(device.int_ptr + _NAME_OFFSET)
-    if name.value == b"generic":
-        copy = ctypes.CDLL(None).strdup  # The driver owns the string.
-        copy.restype = ctypes.c_void_p
-        name.value = copy(stand_in(cpu_flags()).encode())
+    for each in (device, *device.platform.get_devices()):  # A sub-device has a copy of its parent's fields.
+        name = ctypes.c_char_p.from_address(each.int_ptr + _NAME_OFFSET)
+        if name.value == b"generic":
+            copy = ctypes.CDLL(None).strdup  # The driver owns the string.
+            copy.restype = ctypes.c_void_p
+            name.value = copy(stand_in(cpu_flags()).encode())
