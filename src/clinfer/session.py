@@ -189,6 +189,8 @@ class Session:
                     if self._context:  # The next run is on another queue, and would race with what is left on this.
                         recorder.queue(self._context).wait()
                     raise
+            if self._context:
+                self._context.wait()  # Weights go through its own queue.
             return recorder.profile()
 
     def _checked(self, inputs: Mapping[str, Any]) -> Values:

@@ -101,8 +101,9 @@ class KernelWriter:
         self._local_arrays.append(LocalArray(vector_type(scalar, lanes), name, shape[0], inner, words))
 
     def report_fault(self) -> str:
+        """The first code stays: after a stalled chain or a fault, later kernels read indices that mean nothing."""
         self._checks_indices = True
-        return "*fault = launch;"
+        return "atomic_cmpxchg(fault, 0, launch);"
 
     def finish(self, body: str, groups: tuple[Size, ...], group_size: tuple[int, ...] = ()) -> KernelCode:
         assert f" {LANE} " not in body

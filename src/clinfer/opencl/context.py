@@ -131,7 +131,9 @@ class Context:
 
     def clear_cache(self) -> None:
         """Drain the queues, then forget the programs kept in memory. Kernels in use, and the disk cache, stay."""
-        self.wait()
+        for queue in self._queues:
+            if not queue.released:
+                queue._drain()
         self._compiler.forget()
 
     def close(self) -> None:

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from clinfer.errors import DeviceError, InputError
-from clinfer.opencl.driver import Handle, OpenCLError
+from clinfer.opencl.driver import Handle, OpenCLError, calls
 from clinfer.opencl.memory import Buffer, Image
 from clinfer.opencl.program import Kernel, Launch
-from clinfer.opencl.queue import Event, Queue
+from clinfer.opencl.queue import Event, Queue, failure_among
 from clinfer.opencl.resource import Resource
 
 RecordKind = Literal["kernel", "write", "read", "copy"]
@@ -136,9 +136,14 @@ class ProfilingQueue(Queue):
 
     def time_ns(self, launches: Sequence[Launch]) -> int:
         """Run launches once, unrecorded, and give the time from the first one's start to the last one's end."""
-        events = [self._enqueue(launch) for launch in launches]
+        commands: list[Handle] = []
+        self._launch(launches, commands)
         self.wait()  # Mali leaks events that nobody waited for.
-        return events[-1].end_ns - events[0].start_ns if events else 0
+        with calls:
+            # The queue does not remember this failure: one of a tuner's candidates must not take the others with it.
+            if failure := failure_among(commands):
+                raise failure
+        return Event(commands[-1]).end_ns - Event(commands[0]).start_ns if commands else 0
 
     def best_group_size(
         self, kernel: Kernel, items: tuple[int, ...], group_sizes: Iterable[tuple[int, ...]], *, samples: int = 5

@@ -1,17 +1,37 @@
-"""Built programs, their kernels, and launches of them."""
+"""Built programs, their kernels, and launches of them.
 
+Kernels are made through the loader. pyopencl gives each of its own a generated Python function, fetched from an SQLite
+file in the user's cache folder: that costs 150 µs a kernel, and fails where the folder is unwritable.
+"""
+
+from ctypes import byref, c_int32, c_size_t, c_uint32, c_void_p, sizeof
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from clinfer.errors import InputError
-from clinfer.opencl.driver import Handle, calls, translate
-from clinfer.opencl.invokers import create_kernel
+from clinfer.opencl import loader
+from clinfer.opencl.driver import Handle, calls
 from clinfer.opencl.memory import Buffer, Image
 from clinfer.opencl.resource import Resource
 
 Argument = Buffer | Image | np.generic
+
+_create_kernel = loader.function("clCreateKernel", c_void_p)
+_set_argument = loader.function("clSetKernelArg")
+_kernel_info = loader.function("clGetKernelInfo")
+_group_info = loader.function("clGetKernelWorkGroupInfo")
+
+
+class _KernelReference(c_void_p):
+    """A `cl_kernel` that is released when dropped."""
+
+    _release = loader.function("clReleaseKernel")
+
+    def __del__(self) -> None:
+        self._release(self)
 
 
 class Program(Resource):
@@ -25,10 +45,10 @@ class Program(Resource):
     def kernel(self, name: str) -> "Kernel":
         """A new kernel with arguments of its own. Do not bind one kernel from two threads."""
         with calls:
-            try:
-                return Kernel(create_kernel(self.handle, name), name, self)
-            except cl.Error as error:
-                raise translate(error, f"kernel {name!r}") from None
+            program, status = self.handle, c_int32()
+            address = _create_kernel(c_void_p(program.int_ptr), name.encode(), byref(status))
+            loader.check(_create_kernel, status.value, f"kernel {name!r}")
+            return Kernel(_KernelReference(address), name, self)
 
 
 class Kernel(Resource):
@@ -38,31 +58,42 @@ class Kernel(Resource):
         super().__init__(handle, program)
         self.name = name
         self._device = program._device
-        self._argument_count: int = handle.num_args
+        self._argument_count = self._ask(_kernel_info, cl.kernel_info.NUM_ARGS, c_uint32())
         self._memory: list[Resource] = []
         # What a queue launches: the handle, but only while every argument is set and alive. OpenCL itself does not
         # keep arguments alive, and would launch on freed memory.
         self._ready: Handle = None if self._argument_count else handle
 
     @property
+    def handle(self) -> Handle:
+        """A pyopencl object for this kernel."""
+        with calls:
+            reference = super().handle
+            return cl.Kernel.from_int_ptr(reference.value, retain=True)
+
+    @property
     def max_group_size(self) -> int:
         """The most work-items in a group of this kernel, which can be fewer than the device allows."""
         with calls:
-            return int(self.handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device))
+            device = c_void_p(self._device.int_ptr)
+            return self._ask(_group_info, cl.kernel_work_group_info.WORK_GROUP_SIZE, c_size_t(), device)
+
+    def _ask(self, query: Any, name: int, answer: c_uint32 | c_size_t, *device: c_void_p) -> int:
+        status = query(super().handle, *device, int(name), c_size_t(sizeof(answer)), byref(answer), None)
+        loader.check(query, status, f"kernel {self.name!r}")
+        return answer.value
 
     def bind(self, *arguments: Argument) -> "Kernel":
         """Set all arguments, for every later launch. Returns the kernel."""
-        handle = self.handle
+        handle = super().handle
         if len(arguments) != self._argument_count:
             raise InputError(f"kernel {self.name!r} takes {self._argument_count} arguments, not {len(arguments)}")
         self._unbind()
         with calls:
             for index, argument in enumerate(arguments):
                 value = self._value(index, argument)
-                try:
-                    handle.set_arg(index, value)
-                except cl.Error as error:
-                    raise translate(error, f"argument {index} of kernel {self.name!r}") from None
+                if status := _set_argument(handle, index, c_size_t(len(value)), value):
+                    loader.check(_set_argument, status, f"argument {index} of kernel {self.name!r}")
         self._ready = handle
         return self
 
@@ -70,9 +101,9 @@ class Kernel(Resource):
         self._unbind()
         super().release()
 
-    def _value(self, index: int, argument: object) -> Handle:
+    def _value(self, index: int, argument: object) -> bytes:
         if isinstance(argument, np.generic):
-            return argument
+            return argument.tobytes()
         if not isinstance(argument, Buffer | Image):
             raise InputError(
                 f"argument {index} of kernel {self.name!r} is a {type(argument).__name__}: "
@@ -80,7 +111,7 @@ class Kernel(Resource):
             )
         self._memory.append(argument)
         argument._dependents.add(self)
-        return argument.handle
+        return bytes(c_void_p(argument.handle.int_ptr))
 
     def _unbind(self) -> None:
         self._ready = None
@@ -103,6 +134,8 @@ class Launch:
     groups: tuple[int, ...]
     group_size: tuple[int, ...]
     global_size: tuple[int, ...] = field(init=False)
+    _range: tuple[object, ...] = field(init=False, repr=False, compare=False)
+    """The arguments of clEnqueueNDRangeKernel between the kernel and the event."""
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.groups) == len(self.group_size) <= 3 or min(*self.groups, *self.group_size) < 1:
@@ -111,4 +144,9 @@ class Launch:
                 "both need the same one to three positive numbers"
             )
         size = tuple(int(count * items) for count, items in zip(self.groups, self.group_size, strict=True))
+        sizes = c_size_t * len(size)
+        items = sizes(*size)
+        if tuple(items) != size:
+            raise InputError(f"kernel {self.kernel.name!r} cannot be launched as so many work-items: {size}")
         object.__setattr__(self, "global_size", size)
+        object.__setattr__(self, "_range", (len(size), None, items, sizes(*map(int, self.group_size)), 0, None))

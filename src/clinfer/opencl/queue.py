@@ -1,22 +1,32 @@
-"""In-order command queues."""
+"""In-order command queues.
 
+A command can fail after it was queued. Only its own event need tell: clFinish may succeed, and so may the commands
+after it. So a queue keeps every event, and whatever waits for a command also checks those before it.
+"""
+
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_void_p
 from typing import Any, Literal
 
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
-from pyopencl import _cl
 
-from clinfer.errors import ClosedError, DeviceError, Error, InputError
-from clinfer.opencl.driver import Handle, calls, translate
+from clinfer.errors import ClosedError, Error, InputError
+from clinfer.opencl import loader
+from clinfer.opencl.driver import Handle, OpenCLError, calls
 from clinfer.opencl.memory import Buffer, Image
 from clinfer.opencl.program import Kernel, Launch
 from clinfer.opencl.resource import Resource
 
-_MAX_TRANSFERS_IN_FLIGHT = 256
+_enqueue_kernel = loader.function("clEnqueueNDRangeKernel")
+_enqueue_copy: Handle = cl.enqueue_copy
+
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_MOST_UNCHECKED = 256
 _MAP_FLAGS = {
     "read": cl.map_flags.READ,
     "write": cl.map_flags.WRITE_INVALIDATE_REGION,
@@ -27,14 +37,23 @@ _MAP_FLAGS = {
 class Event:
     """One enqueued command. Its times, on the device's clock, need a profiling queue and wait for the command."""
 
-    __slots__ = ("handle",)
+    __slots__ = ("_commands", "_queue", "handle")
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
+        # Until it is checked: the pyopencl events that it stands for, which are all of them for a run of launches.
+        self._commands: Sequence[Handle] = ()
+        self._queue: Queue | None = None
 
     def wait(self) -> None:
+        """Raises if this command failed, or one before it on its queue."""
         with calls:
-            self.handle.wait()
+            failure = failure_among([self.handle], wait=True)
+            if self._queue:
+                self._queue._check(self)
+                self._queue._raise_failure()
+            if failure:
+                raise failure
 
     @property
     def start_ns(self) -> int:
@@ -45,18 +64,23 @@ class Event:
         return self._time(cl.profiling_info.END)
 
     def _time(self, moment: int) -> int:
+        self.wait()
         with calls:
-            self.handle.wait()
             return int(self.handle.get_profiling_info(moment))
 
 
 class Queue(Resource):
-    """Commands that run one after another. From `Context.queue`."""
+    """Commands that run one after another. From `Context.queue`.
+
+    Once a command has failed, no memory that the queue wrote can be trusted, so every later wait raises too.
+    """
 
     def __init__(self, handle: Handle, owner: Resource) -> None:
         super().__init__(handle, owner)
-        # A transfer's event keeps its host array alive, and dropping the event waits for it.
-        self._transfers: deque[Handle] = deque(maxlen=_MAX_TRANSFERS_IN_FLIGHT)
+        # A transfer's event also keeps its host array alive, and dropping the event waits for it.
+        self._unchecked: deque[Event] = deque()
+        self._checking = threading.RLock()
+        self._failure: OpenCLError | None = None
 
     def dispatch(
         self, kernel: Kernel, groups: tuple[int, ...], group_size: tuple[int, ...], *, event: bool = False
@@ -67,22 +91,12 @@ class Queue(Resource):
 
     def run(self, launches: Iterable[Launch], flush_every: int = 0) -> None:
         """Enqueue launches as fast as can be. Mali needs `flush_every` at a few dozen."""
-        enqueue, queue = cl.enqueue_nd_range_kernel, self.handle
-        launch = None
-        with calls:
-            try:
-                if flush_every:
-                    for count, launch in enumerate(launches, 1):
-                        enqueue(queue, launch.kernel._ready, launch.global_size, launch.group_size)
-                        if count % flush_every == 0:
-                            queue.flush()
-                else:
-                    for launch in launches:
-                        enqueue(queue, launch.kernel._ready, launch.global_size, launch.group_size)
-            except (cl.Error, TypeError) as error:
-                if launch is None:
-                    raise
-                raise _launch_failure(launch, error) from None
+        commands: list[Handle] = []
+        try:
+            self._launch(launches, commands, flush_every)
+        finally:
+            if commands:
+                self._track(*commands)
 
     def write(self, target: Buffer | Image, array: NDArray[Any], *, offset: int = 0, blocking: bool = True) -> Event:
         """Copy an array to the device. Unless `blocking`, leave the array unchanged until the event is done."""
@@ -90,13 +104,15 @@ class Queue(Resource):
         with calls:
             if isinstance(target, Image):
                 region = _whole_image(target, array, offset)
-                done = _cl._enqueue_write_image(self.handle, target.handle, (0, 0), region, array, 0, 0, None, blocking)
+                done = _enqueue_copy(
+                    self.handle, target.handle, array, origin=(0, 0), region=region, is_blocking=blocking
+                )
             else:
                 target.check_range(offset, array.nbytes)
                 if array.nbytes == 0:
                     return self._nothing(blocking)
-                done = _cl._enqueue_write_buffer(self.handle, target.handle, array, offset, None, blocking)
-        return self._transferred(done, blocking)
+                done = _enqueue_copy(self.handle, target.handle, array, dst_offset=offset, is_blocking=blocking)
+            return self._transferred(done, blocking)
 
     def read(self, source: Buffer | Image, out: NDArray[Any], *, offset: int = 0, blocking: bool = True) -> Event:
         """Fill `out` from the device. Unless `blocking`, its contents count only once the event is done."""
@@ -105,13 +121,15 @@ class Queue(Resource):
         with calls:
             if isinstance(source, Image):
                 region = _whole_image(source, out, offset)
-                done = _cl._enqueue_read_image(self.handle, source.handle, (0, 0), region, out, 0, 0, None, blocking)
+                done = _enqueue_copy(
+                    self.handle, out, source.handle, origin=(0, 0), region=region, is_blocking=blocking
+                )
             else:
                 source.check_range(offset, out.nbytes)
                 if out.nbytes == 0:
                     return self._nothing(blocking)
-                done = _cl._enqueue_read_buffer(self.handle, source.handle, out, offset, None, blocking)
-        return self._transferred(done, blocking)
+                done = _enqueue_copy(self.handle, out, source.handle, src_offset=offset, is_blocking=blocking)
+            return self._transferred(done, blocking)
 
     def copy(
         self, source: Buffer, target: Buffer, nbytes: int, *, source_offset: int = 0, target_offset: int = 0
@@ -121,11 +139,8 @@ class Queue(Resource):
         if nbytes == 0:
             return self.marker()
         with calls:
-            return Event(
-                _cl._enqueue_copy_buffer(
-                    self.handle, source.handle, target.handle, nbytes, source_offset, target_offset
-                )
-            )
+            place = {"byte_count": nbytes, "src_offset": source_offset, "dst_offset": target_offset}
+            return self._track(_enqueue_copy(self.handle, target.handle, source.handle, **place))
 
     def fill(self, buffer: Buffer, byte: int) -> Event:
         """Set every byte of a buffer. 0xFF makes floats NaN."""
@@ -135,7 +150,7 @@ class Queue(Resource):
             return self.marker()
         pattern = bytes([byte]) * (4 if buffer.nbytes % 4 == 0 else 1)
         with calls:
-            return Event(cl.enqueue_fill_buffer(self.handle, buffer.handle, pattern, 0, buffer.nbytes))
+            return self._track(cl.enqueue_fill_buffer(self.handle, buffer.handle, pattern, 0, buffer.nbytes))
 
     @contextmanager
     def mapped(
@@ -156,19 +171,20 @@ class Queue(Resource):
             return
         queue = self.handle
         with calls:
-            array = map_bytes(queue, buffer.handle, access, offset, nbytes)
+            array, done = _map(queue, buffer.handle, access, offset, nbytes)
+            self._transferred(done, blocking=True)
         if access == "read":
             array.flags.writeable = False
         try:
             yield array
         finally:
             with calls:
-                array.base.release(queue)
+                self._track(array.base.release(queue))
 
     def marker(self) -> Event:
         """An event that is done when all earlier commands are."""
         with calls:
-            return Event(cl.enqueue_marker(self.handle))
+            return self._track(cl.enqueue_marker(self.handle))
 
     def flush(self) -> None:
         """Hand all commands to the device, without waiting."""
@@ -176,31 +192,78 @@ class Queue(Resource):
             self.handle.flush()
 
     def wait(self) -> None:
-        """Wait for all commands."""
-        with calls:
-            self.handle.finish()
-        self._transfers.clear()
+        """Wait for all commands. Raises if one has failed."""
+        self._drain()
+        self._raise_failure()
 
     def release(self) -> None:
-        self._transfers.clear()
+        if not calls.forked:
+            with self._checking:
+                self._unchecked.clear()
         super().release()
 
-    def _enqueue(self, launch: Launch) -> Event:
-        queue = self.handle
+    def _drain(self) -> None:
+        """As `wait`, but silent about a failure that was raised before, which suits closing."""
         with calls:
-            try:
-                return Event(
-                    cl.enqueue_nd_range_kernel(queue, launch.kernel._ready, launch.global_size, launch.group_size)
-                )
-            except (cl.Error, TypeError) as error:
-                raise _launch_failure(launch, error) from None
+            last = None
+            with suppress(IndexError):
+                last = self._unchecked[-1]
+            self.handle.finish()
+            if last:
+                self._check(last)
+
+    def _launch(self, launches: Iterable[Launch], commands: list[Handle], flush_every: int = 0) -> None:
+        """Adds each launch's pyopencl event to `commands`, which are the caller's to check."""
+        handle, made, adopt = self.handle, c_void_p(), cl.Event.from_int_ptr
+        queue, into = c_void_p(handle.int_ptr), byref(made)
+        with calls:
+            for launch in launches:
+                kernel = launch.kernel._ready
+                if kernel is None:
+                    raise _not_ready(launch.kernel)
+                if status := _enqueue_kernel(queue, kernel, *launch._range, into):
+                    what = f"kernel {launch.kernel.name!r} as {launch.groups} groups of {launch.group_size}"
+                    loader.check(_enqueue_kernel, status, what)
+                commands.append(adopt(made.value or 0, False))
+                if flush_every and len(commands) % flush_every == 0:
+                    handle.flush()
+
+    def _enqueue(self, launch: Launch) -> Event:
+        commands: list[Handle] = []
+        self._launch([launch], commands)
+        return self._track(*commands)
+
+    def _track(self, *commands: Handle) -> Event:
+        """The event of the last command, which stands for them all."""
+        event = Event(commands[-1])
+        event._commands, event._queue = commands, self
+        self._unchecked.append(event)
+        if len(self._unchecked) > _MOST_UNCHECKED:
+            with calls, suppress(IndexError):
+                self._unchecked[0].wait()
+        return event
+
+    def _check(self, last: Event) -> None:
+        """Looks at the commands up to one that has ended. Threads may share a queue, so it remembers a failure."""
+        with self._checking:
+            while last._commands and self._unchecked:
+                event = self._unchecked[0]
+                failure = None if self._failure else failure_among(event._commands)
+                self._failure, event._commands = self._failure or failure, ()
+                self._unchecked.popleft()
+                if failure:
+                    self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise OpenCLError(*self._failure.args)
 
     def _transferred(self, done: Handle, blocking: bool) -> Event:
+        event = self._track(done)
         if blocking:
-            self._transfers.clear()
-        else:
-            self._transfers.append(done)
-        return Event(done)
+            self._check(event)
+            self._raise_failure()
+        return event
 
     def _nothing(self, blocking: bool) -> Event:
         """Stands in for a transfer of no bytes, which OpenCL refuses."""
@@ -210,10 +273,33 @@ class Queue(Resource):
         return event
 
 
+def failure_among(commands: Sequence[Handle], wait: bool = False) -> OpenCLError | None:
+    """Of the first command that failed. Unless `wait`, they are expected to have ended, and only asked."""
+    for command in commands:
+        if wait or (status := command.get_info(_STATUS)) > 0:
+            try:
+                command.wait()
+            except cl.Error:
+                if command.get_info(_STATUS) >= 0:
+                    raise
+            status = command.get_info(_STATUS)
+        if status < 0:
+            kinds: Handle = cl.command_type
+            kind = kinds.to_string(command.command_type, "%d")
+            return OpenCLError(f"CL_COMMAND_{kind}", status, "the command failed on the device, after it was queued")
+    return None
+
+
 def map_bytes(queue: Handle, buffer: Handle, access: str, offset: int, nbytes: int) -> Handle:
     """An array of bytes that stays mapped until its base is released or dropped."""
+    array, done = _map(queue, buffer, access, offset, nbytes)
+    Event(done).wait()
+    return array
+
+
+def _map(queue: Handle, buffer: Handle, access: str, offset: int, nbytes: int) -> Handle:
     enqueue: Handle = cl.enqueue_map_buffer
-    return enqueue(queue, buffer, _MAP_FLAGS[access], offset, (nbytes,), np.uint8)[0]
+    return enqueue(queue, buffer, _MAP_FLAGS[access], offset, (nbytes,), np.uint8)
 
 
 def host_bytes(array: NDArray[Any]) -> NDArray[Any]:
@@ -232,11 +318,7 @@ def _whole_image(image: Image, array: NDArray[Any], offset: int) -> tuple[int, i
     return image.shape[1], image.shape[0]
 
 
-def _launch_failure(launch: Launch, error: Exception) -> Error:
-    what = f"kernel {launch.kernel.name!r}"
-    if launch.kernel.released:
-        return ClosedError(f"{what} was released, or its context was unloaded or closed")
-    if launch.kernel._ready is None:
-        return ClosedError(f"{what} has no arguments bound, or one of them was released")
-    what += f" as {launch.groups} groups of {launch.group_size}"
-    return translate(error, what) if isinstance(error, cl.Error) else DeviceError(f"cannot launch {what}: {error}")
+def _not_ready(kernel: Kernel) -> Error:
+    if kernel.released:
+        return ClosedError(f"kernel {kernel.name!r} was released, or its context was unloaded or closed")
+    return ClosedError(f"kernel {kernel.name!r} has no arguments bound, or one of them was released")

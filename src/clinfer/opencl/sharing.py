@@ -1,14 +1,13 @@
 """Contexts shared with OpenGL."""
 
 import ctypes
-import sys
 
 import pyopencl as cl
-from pyopencl import _cl
 
 from clinfer.errors import DeviceError, OptionError
+from clinfer.opencl import loader
 from clinfer.opencl.device import Device
-from clinfer.opencl.driver import Handle, OpenCLError
+from clinfer.opencl.driver import Handle
 
 # From the Khronos headers: pyopencl names them only when it was built with OpenGL.
 _CONTEXT_PLATFORM, _GL_CONTEXT, _EGL_DISPLAY = 0x1084, 0x2008, 0x2009
@@ -25,17 +24,10 @@ def egl_properties(device: Device, egl_context: int, egl_display: int) -> list[i
 
 def create_context(device: Device, properties: list[int]) -> Handle:
     """Calls the loader directly, since pyopencl's wheels are built without OpenGL and refuse its properties."""
-    if sys.platform == "win32":
-        loader = ctypes.WinDLL("OpenCL")
-    else:
-        # A symbol looked up in pyopencl's extension is found in the very loader that it was linked with.
-        loader = ctypes.CDLL(_cl.__file__)
-    create = loader.clCreateContext
-    create.restype = ctypes.c_void_p
+    create = loader.function("clCreateContext", ctypes.c_void_p)
     create.argtypes = [ctypes.c_void_p, ctypes.c_uint32, *[ctypes.c_void_p] * 4]
     array = (ctypes.c_ssize_t * len(properties))(*properties)
     member, status = ctypes.c_void_p(device.handle.int_ptr), ctypes.c_int32()
     address = create(array, 1, ctypes.byref(member), None, None, ctypes.byref(status))
-    if status.value:
-        raise OpenCLError("clCreateContext", status.value, f"sharing {device} with OpenGL")
+    loader.check(create, status.value, f"sharing {device} with OpenGL")
     return cl.Context.from_int_ptr(address, retain=False)

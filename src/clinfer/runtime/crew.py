@@ -88,7 +88,7 @@ class Crew:
     def _dismiss(self) -> None:
         self._wanted[0], self._queued = _NOBODY, 0
         if not self._queue.released:
-            self._queue.wait()
+            self._queue._drain()
 
     def release(self) -> None:
         self._dismiss()

@@ -1,0 +1,30 @@
+"""The OpenCL loader's own functions, for what pyopencl's public interface lacks or makes slow."""
+
+import ctypes
+import inspect
+import sys
+from typing import Any
+
+import pyopencl as cl
+
+from clinfer.opencl.driver import OpenCLError
+
+
+def function(name: str, returns: Any = ctypes.c_int32) -> Any:
+    """The function that pyopencl calls by this name. It keeps the GIL, and takes pointers and sizes as ctypes."""
+    if sys.platform == "win32":
+        library = ctypes.PyDLL("OpenCL")
+    elif sys.platform == "linux" and hasattr(ctypes.pythonapi, name):
+        library = ctypes.PyDLL(None)  # A preloaded library comes before the loader.
+    else:
+        # A symbol looked up in pyopencl's extension is found in the very loader that it was linked with.
+        library = ctypes.PyDLL(inspect.getfile(cl.Context))
+    found = library[name]
+    found.restype = returns
+    return found
+
+
+def check(call: Any, status: int, detail: str) -> None:
+    """Raises unless the status that a function gave means success."""
+    if status:
+        raise OpenCLError(call.__name__, status, detail)
