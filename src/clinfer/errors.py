@@ -21,6 +21,10 @@ class LimitError(ModelError):
     """A model asks for more than the stated limits, or than the host's memory, allow."""
 
 
+class ModelFileError(ModelError):
+    """A model's file changed, or became unreadable, after it was opened. Internal: callers catch `ModelError`."""
+
+
 class InputError(Error):
     """An input has the wrong name, shape, type or contents."""
 

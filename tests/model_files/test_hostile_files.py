@@ -1,6 +1,5 @@
 """Absurd, damaged and very long models. The capped runs fork, so they get an interpreter that has no OpenCL threads."""
 
-import re
 import subprocess
 import sys
 import tracemalloc
@@ -118,12 +117,6 @@ def test_a_file_cannot_redefine_what_standard_operators_are_made_of():
     np.testing.assert_allclose(y, np.hanning(9)[:8], atol=1e-6)
 
 
-def resident_bytes(path):
-    after_name = Path("/proc/self/smaps").read_text().partition(str(path))[2]
-    return int(re.search(r"Rss: +(\d+) kB", after_name)[1]) << 10
-
-
-@linux_only
 @pytest.mark.parametrize("format", ["onnx", "tflite"])
 def test_a_file_is_not_resident_once_its_weights_have_been_used(format, tmp_path):
     if format == "onnx":
@@ -133,10 +126,13 @@ def test_a_file_is_not_resident_once_its_weights_have_been_used(format, tmp_path
         content, feeds = Case("FULLY_CONNECTED", [data(1, 512), weights(512, 512)], options("FullyConnected")).build()
     path = tmp_path / "model"
     path.write_bytes(content)
-    (constant,) = (node.constant for node in load_model(path).start.trace(feeds).graph.nodes if node.constant)
-    view = constant.array()
-    total = view.sum()
-    assert resident_bytes(path) >= view.nbytes
-    del view
-    assert resident_bytes(path) == 0
+    load_model(path).start.trace(feeds)  # Imports what it needs.
+    tracemalloc.start()
+    try:
+        (constant,) = (node.constant for node in load_model(path).start.trace(feeds).graph.nodes if node.constant)
+        total = constant.array().sum()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < len(content) / 4
     assert constant.array().sum() == total

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from clinfer.errors import LimitError, ModelError, OptionError
-from clinfer.formats.files import mapped
+from clinfer.formats.files import Bytes, open_file
 from clinfer.formats.hub import download
 from clinfer.formats.model import Model
 
@@ -25,12 +25,12 @@ def load_model(source: ModelSource, signature: str | None = None) -> Model:
     else:
         path = Path(source)
     try:
-        return _parse(mapped(path, "the model"), path.parent, signature)
+        return _parse(open_file(path, "the model"), path.parent, signature)
     except ModelError as error:
         raise type(error)(f"{source}: {error}") from error
 
 
-def _parse(data: memoryview, folder: Path | None, signature: str | None) -> Model:
+def _parse(data: Bytes, folder: Path | None, signature: str | None) -> Model:
     if not data:
         raise ModelError("the model is empty")
     if bytes(data[:23]) == b"version https://git-lfs":

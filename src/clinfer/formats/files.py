@@ -1,51 +1,149 @@
-"""Maps a model's files into memory, so that weights take none of their own on the way to the device."""
+"""A model's files, kept open and read piece by piece, so that the host holds no copy of the weights.
 
-import contextlib
-import mmap
+They are not mapped into memory: a mapping shows whatever is written to the file later, and kills the process that reads
+past a new end.
+"""
+
+from __future__ import annotations
+
 import os
 import stat
+import sys
+import threading
 import weakref
 from pathlib import Path
 
 import numpy as np
 
-from clinfer.errors import ModelError
+from clinfer.errors import ModelError, ModelFileError
 from clinfer.graph import Array, DType
 
-_WORTH_RETURNING = 16 << 10
+_SHORT = 4096
+"""Up to this many bytes are read at once, and kept."""
+_BLOCKS_KEPT = 8
 
 
-def mapped(path: Path, role: str) -> memoryview:
+class _File:
+    """An open file whose reads give what it held when it was opened, or fail."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._stream = path.open("rb", buffering=0)
+        weakref.finalize(self, self._stream.close).atexit = False
+        status = os.fstat(self._stream.fileno())
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+        self._inode = status.st_ctime_ns, self._attributes(status)
+        self._blocks: dict[int, bytearray] = {}
+        self._seeking = threading.Lock()
+
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        try:
+            while buffer and (count := self._read_some(buffer, start)):
+                buffer, start = buffer[count:], start + count
+            unchanged = not buffer and self._is_unchanged()  # Afterwards, since a write sets the time before the data.
+        except OSError as error:
+            raise ModelFileError(f"cannot read {self._path}: {error.strerror}") from error
+        if not unchanged:
+            raise ModelFileError(
+                f"{self._path} was changed after it was opened: open the model again. "
+                "To replace a model that is in use, rename a new file over it"
+            )
+
+    def short(self, start: int, size: int) -> bytes:
+        """Reads around the piece, since a parser takes many that lie close together."""
+        within = start % _SHORT
+        first = start - within
+        if (block := self._blocks.get(first)) is None:
+            block = bytearray(min(2 * _SHORT, self.size - first))
+            self.read_into(memoryview(block), first)
+            if len(self._blocks) >= _BLOCKS_KEPT:
+                self._blocks.clear()
+            self._blocks[first] = block
+        return bytes(block[within : within + size])
+
+    def _read_some(self, buffer: memoryview, start: int) -> int:
+        if sys.platform == "win32":
+            with self._seeking:
+                self._stream.seek(start)
+                return self._stream.readinto(buffer)
+        else:  # Forked processes share the file's position.
+            return os.preadv(self._stream.fileno(), [buffer[: 1 << 30]], start)
+
+    def _is_unchanged(self) -> bool:
+        status = os.fstat(self._stream.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            return False
+        # `cp -p` can restore the time of modification, but not the inode's. Renaming, deleting and chmod set that too.
+        time, attributes = self._inode
+        if status.st_ctime_ns != time:
+            now = self._attributes(status)
+            if now == attributes and status.st_nlink:
+                return False
+            self._inode = status.st_ctime_ns, now
+        return True
+
+    def _attributes(self, status: os.stat_result) -> tuple[int, ...]:
+        try:
+            in_place = os.path.samestat(status, self._path.stat())
+        except OSError:
+            in_place = False
+        return status.st_nlink, status.st_mode, status.st_uid, status.st_gid, in_place
+
+
+class FileRange:
+    """Bytes that are still in their file. A short slice of them is a memoryview."""
+
+    __slots__ = ("_file", "_size", "_start")
+
+    def __init__(self, file: _File, start: int, size: int) -> None:
+        self._file, self._start, self._size = file, start, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, place: slice) -> Bytes:
+        start, end, _ = place.indices(self._size)
+        if end - start > _SHORT:
+            return FileRange(self._file, self._start + start, end - start)
+        return memoryview(self._file.short(self._start + start, max(end - start, 0)))
+
+    def __bytes__(self) -> bytes:
+        return bytes(in_memory(self))
+
+    def read_into(self, buffer: memoryview, start: int = 0) -> None:
+        self._file.read_into(buffer, self._start + start)
+
+
+Bytes = memoryview | FileRange
+
+
+def in_memory(data: Bytes) -> memoryview:
+    if isinstance(data, memoryview):
+        return data
+    buffer = np.empty(len(data), np.uint8).data
+    data.read_into(buffer)
+    return buffer.toreadonly()
+
+
+def read_array(data: Bytes, dtype: DType, count: int) -> Array:
+    """The first `count` stored numbers."""
+    return np.frombuffer(in_memory(data[: count * dtype.itemsize]), dtype, count)
+
+
+def open_file(path: Path, role: str) -> Bytes:
     """Only regular files: opening a pipe or a device can wait for ever."""
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
+        if not stat.S_ISREG(path.stat().st_mode):
             raise ModelError(f"cannot read {role}: it is not a regular file")
-        with path.open("rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b"")
+        file = _File(path)
     except OSError as error:
         raise ModelError(f"cannot read {role}: {error.strerror}") from error
     except ValueError as error:  # a NUL in the name
         raise ModelError(f"cannot read {role}: {error}") from error
+    return FileRange(file, 0, file.size)[:]
 
 
-def borrowed(data: memoryview, dtype: DType, count: int) -> Array:
-    """A view of stored numbers. Once it and its views are gone, the file's pages no longer count as ours.
-
-    All the file's pages go, since the system maps a page's neighbours too. Any still in use come back when read.
-    """
-    array = np.frombuffer(data, dtype, count)
-    if isinstance(data.obj, mmap.mmap) and array.nbytes > _WORTH_RETURNING and hasattr(mmap, "MADV_DONTNEED"):
-        weakref.finalize(array, _return_pages, data.obj).atexit = False
-    return array
-
-
-def _return_pages(mapping: mmap.mmap) -> None:
-    with contextlib.suppress(OSError):  # Refused in a process that has locked its memory.
-        mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def mapped_inside(folder: Path, location: str) -> memoryview:
+def open_inside(folder: Path, location: str) -> Bytes:
     """A file that a model names. Neither its name nor a link may lead out of the model's folder."""
     role, folder = f"its external data {location!r}", Path(os.path.realpath(folder))
     if "\0" in location:
@@ -54,7 +152,7 @@ def mapped_inside(folder: Path, location: str) -> memoryview:
     named_inside = not os.path.isabs(location) and Path(os.path.normpath(folder / location)).is_relative_to(folder)
     if not (named_inside and (path.is_relative_to(folder) or _is_hub_blob(path, folder))):
         raise ModelError(f"{role} lies outside the model's folder")
-    return mapped(path, role)
+    return open_file(path, role)
 
 
 def _is_hub_blob(path: Path, folder: Path) -> bool:

@@ -3,7 +3,7 @@
 from pathlib import Path, PurePosixPath
 
 from clinfer.errors import ModelError
-from clinfer.formats.files import mapped
+from clinfer.formats.files import open_file
 
 __all__ = ["download"]
 
@@ -45,4 +45,4 @@ def _external_files(path: Path) -> list[PurePosixPath]:
         return []
     from clinfer.formats.onnx import external_files
 
-    return list(map(PurePosixPath, external_files(mapped(path, "the model"))))
+    return list(map(PurePosixPath, external_files(open_file(path, "the model"))))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.errors import Error, InputError, ModelError, UnsupportedError
+from clinfer.errors import Error, InputError, ModelError, ModelFileError, UnsupportedError
 from clinfer.formats.model import Model, TensorInfo, Values
 from clinfer.graph import Array
 from clinfer.opencl import DeviceArray
@@ -33,7 +33,7 @@ def checked_feeds(model: Model, feeds: Mapping[str, Any]) -> Values:
 def blamed(error: ModelError, model: Model, feeds: Mapping[str, Any]) -> Error:
     """Where the caller chose the shapes, a layer that cannot take them is most likely the caller's to mend."""
     free = [info for info in model.inputs if any(isinstance(extent, str) for extent in info.shape or ())]
-    if not free or isinstance(error, UnsupportedError):
+    if not free or isinstance(error, UnsupportedError | ModelFileError):
         return error
     shapes = ", ".join(f"{info.name!r} {list(np.shape(feeds[info.name]))}" for info in free)
     return InputError(f"the model cannot run with the shapes {shapes}: {error}")

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from clinfer.compat.errors import failure, translated
 from clinfer.compat.onnxruntime.errors import InvalidProtobuf, NoSuchFile
 from clinfer.errors import ModelError
-from clinfer.formats.files import mapped
+from clinfer.formats.files import in_memory, open_file
 
 _LONGEST_SHAPE_OPERAND = 1024
 _NO_VERSION = 2**63 - 1
@@ -52,7 +52,7 @@ def read_outline(source: str | bytes) -> onnx.ModelProto:
     label = source if isinstance(source, str) else "the model"
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(mapped(Path(source), source) if isinstance(source, str) else source)
+        model.ParseFromString(in_memory(open_file(Path(source), source)) if isinstance(source, str) else source)
     except ModelError as error:
         raise translated(error, NoSuchFile) from None
     except DecodeError:

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 from clinfer.errors import ModelError
+from clinfer.formats.files import Bytes
 from clinfer.formats.model import Model
 from clinfer.formats.onnx.library import Library
 from clinfer.formats.onnx.reader import Reader
@@ -15,8 +16,8 @@ from clinfer.graph.operators.base import require
 __all__ = ["external_files", "load_onnx"]
 
 
-def load_onnx(data: memoryview, folder: Path | None) -> Model:
-    """Large weights stay views of `data`. External data is looked for in `folder`."""
+def load_onnx(data: Bytes, folder: Path | None) -> Model:
+    """Large weights stay in `data`. External data is looked for in `folder`."""
     file = Message(data)
     require(7 in file, "this is not an ONNX or TFLite model: it holds no graph")
     reader = Reader(file, folder)
@@ -39,7 +40,7 @@ def load_onnx(data: memoryview, folder: Path | None) -> Model:
     )
 
 
-def external_files(data: memoryview) -> list[str]:
+def external_files(data: Bytes) -> list[str]:
     """The files that the model's tensors name. Damage is left for loading to report."""
     locations: list[str | None] = []
     with contextlib.suppress(ModelError):

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from clinfer.errors import ModelError
-from clinfer.formats.files import borrowed, mapped_inside
+from clinfer.formats.files import Bytes, open_inside, read_array
 from clinfer.formats.model import TensorInfo
 from clinfer.formats.onnx.wire import Message
 from clinfer.graph import Array, Constant, DType, Shape
 from clinfer.graph.limits import checked_shape
 from clinfer.graph.operators.base import require
 
-OBJECT, _BYTE = np.dtype(object), np.dtype(np.uint8)
+OBJECT = np.dtype(object)
 _NUMPY_TYPES = {
     **{1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 8: "O"},
     **{9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8", 14: "c8", 15: "c16"},
@@ -65,11 +65,11 @@ def _checked_shape(name: str, extents: list[int]) -> Shape:
 
 
 class TensorReader:
-    """Makes constants that view the model's file, or the files beside it."""
+    """Makes constants that are read from the model's file, or the files beside it."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._files: dict[str, memoryview] = {}
+        self._files: dict[str, Bytes] = {}
 
     def dense(self, tensor: Message) -> Constant:
         name, code = tensor.text(NAME), tensor.integer(_TYPE)
@@ -80,9 +80,9 @@ class TensorReader:
         if code not in _NUMPY_TYPES:
             return _narrow(tensor, shape, dtype, raw)
         if dtype != OBJECT and (raw is not None or dtype.char in "fdFD"):
-            data = memoryview(tensor.joined(_FLOATS if dtype.char in "fF" else _DOUBLES)) if raw is None else raw
+            data = tensor.joined(_FLOATS if dtype.char in "fF" else _DOUBLES) if raw is None else raw
             count = len(data) // dtype.itemsize
-            read: Callable[[], Array] = functools.partial(borrowed, data, dtype.newbyteorder("<"), count)
+            read: Callable[[], Array] = functools.partial(read_array, data, dtype.newbyteorder("<"), count)
         else:
             listed = _listed(tensor, dtype)
             count, read = listed.size, listed.view
@@ -108,13 +108,13 @@ class TensorReader:
 
         return Constant.stored(shape, values.dtype, filled, values.size)
 
-    def _external(self, tensor: Message) -> memoryview:
+    def _external(self, tensor: Message) -> Bytes:
         entries = tensor.pairs(_EXTERNAL)
         name, location = tensor.text(NAME), entries.get("location", "")
         if self._folder is None:
             raise ModelError(f"its weights are in the file {location!r}, so it must be opened by its path")
         if location not in self._files:
-            self._files[location] = mapped_inside(self._folder, location)
+            self._files[location] = open_inside(self._folder, location)
         file = self._files[location]
         for key in "offset", "length":
             stated = entries.get(key, "0")
@@ -135,17 +135,16 @@ def _listed(tensor: Message, dtype: DType) -> Array:
     return np.array(numbers, np.int64).astype(f"u{dtype.itemsize}").view(dtype)
 
 
-def _narrow(tensor: Message, shape: Shape, dtype: DType, raw: memoryview | None) -> Constant:
+def _narrow(tensor: Message, shape: Shape, dtype: DType, raw: Bytes | None) -> Constant:
     """bfloat16, float8 and the types packed several to a byte, which the onnx package unpacks."""
     import onnx
 
     def unpacked() -> Array:
+        stored = bytes(tensor.data if raw is None else raw)
         try:
             if raw is None:
-                return onnx.numpy_helper.to_array(onnx.TensorProto.FromString(bytes(tensor.data)))
-            proto = onnx.TensorProto(
-                dims=shape, data_type=tensor.integer(_TYPE), raw_data=borrowed(raw, _BYTE, len(raw)).tobytes()
-            )
+                return onnx.numpy_helper.to_array(onnx.TensorProto.FromString(stored))
+            proto = onnx.TensorProto(dims=shape, data_type=tensor.integer(_TYPE), raw_data=stored)
             return onnx.numpy_helper.to_array(proto)
         except Exception as error:
             raise ModelError(f"tensor {tensor.text(NAME)!r} is damaged: {error}") from error

@@ -9,8 +9,10 @@ import struct
 from typing import Any
 
 from clinfer.errors import ModelError
+from clinfer.formats.files import Bytes, in_memory
 
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
+_LONGEST_HEADER, _WINDOW = 20, 4096
 _CUT_SHORT = "this is not an ONNX or TFLite model, or it is cut short or damaged"
 
 
@@ -29,29 +31,33 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
 
 
 class Message:
-    """Fields by their numbers in onnx.proto. Bytes are views of the file."""
+    """Fields by their numbers in onnx.proto. Long ones stay in the file until they are asked for."""
 
     __slots__ = ("data", "fields")
 
-    def __init__(self, data: memoryview) -> None:
+    def __init__(self, data: Bytes) -> None:
         self.data = data
         self.fields: dict[int, list[Any]] = {}
-        at, end = 0, len(data)
+        # Tags and lengths are read from a window: all of the message, or the piece of the file that starts at `base`.
+        window, base, at, end = data if isinstance(data, memoryview) else memoryview(b""), 0, 0, len(data)
         try:
-            while at < end:
-                tag, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+            while base + at < end:
+                if window is not data and at + _LONGEST_HEADER > len(window):
+                    base, at = base + at, 0
+                    window = in_memory(data[base : base + _WINDOW])
+                tag, at = (window[at], at + 1) if window[at] < 0x80 else _varint(window, at)
                 kind = tag & 7
                 value: Any
                 if kind in (VARINT, SIZED):
-                    value, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+                    value, at = (window[at], at + 1) if window[at] < 0x80 else _varint(window, at)
                 elif kind in (FIXED32, FIXED64):
                     value = 4 if kind == FIXED32 else 8
                 else:
                     raise ModelError("this is not an ONNX or TFLite model, or it is damaged: a field has no valid type")
                 if kind != VARINT:
-                    if not 0 <= value <= end - at:
+                    if not 0 <= value <= end - base - at:
                         raise IndexError
-                    value, at = data[at : at + value], at + value
+                    value, at = data[base + at : base + at + value], at + value
                 self.fields.setdefault(tag >> 3, []).append(value)
         except IndexError:
             raise ModelError(_CUT_SHORT) from None
@@ -59,20 +65,20 @@ class Message:
     def __contains__(self, number: int) -> bool:
         return number in self.fields
 
-    def chunks(self, number: int) -> list[memoryview]:
+    def chunks(self, number: int) -> list[Bytes]:
         found = self.fields.get(number, [])
         if int in map(type, found):
             raise ModelError("the model is damaged: a number stands where bytes belong")
         return found
 
-    def chunk(self, number: int) -> memoryview:
+    def chunk(self, number: int) -> Bytes:
         return self.chunks(number)[-1] if number in self.fields else memoryview(b"")
 
     def texts(self, number: int) -> list[str]:
-        return [str(chunk, "utf-8", "backslashreplace") for chunk in self.chunks(number)]
+        return [str(in_memory(chunk), "utf-8", "backslashreplace") for chunk in self.chunks(number)]
 
     def text(self, number: int) -> str:
-        return str(self.chunk(number), "utf-8", "backslashreplace")
+        return str(in_memory(self.chunk(number)), "utf-8", "backslashreplace")
 
     def messages(self, number: int) -> list[Message]:
         return [Message(chunk) for chunk in self.chunks(number)]
@@ -90,20 +96,20 @@ class Message:
             if isinstance(item, int):
                 numbers.append(item)
                 continue
-            at = 0
-            while at < len(item):
-                value, at = _varint(item, at)
+            packed, at = in_memory(item), 0
+            while at < len(packed):
+                value, at = _varint(packed, at)
                 numbers.append(value)
         return numbers
 
     def integer(self, number: int) -> int:
         return [0, *self.integers(number)][-1]
 
-    def joined(self, number: int) -> bytes | memoryview:
+    def joined(self, number: int) -> Bytes:
         """The bytes of a repeated field of fixed width, packed or not."""
         chunks = self.chunks(number)
-        return chunks[0] if len(chunks) == 1 else b"".join(chunks)
+        return chunks[0] if len(chunks) == 1 else memoryview(b"".join(map(in_memory, chunks)))
 
     def floats(self, number: int) -> tuple[float, ...]:
-        data = self.joined(number)
+        data = in_memory(self.joined(number))
         return struct.unpack_from(f"<{len(data) // 4}f", data)

@@ -1,6 +1,7 @@
 """TFLite files into the graph's vocabulary."""
 
 from clinfer.errors import UnsupportedError
+from clinfer.formats.files import Bytes
 from clinfer.formats.model import HostNode, Model, TensorInfo, unsupported_message
 from clinfer.formats.tflite.program import Program, by_position
 from clinfer.formats.tflite.reader import read_entry
@@ -10,7 +11,7 @@ from clinfer.formats.tflite.support import HOST_REASONS, refusals
 __all__ = ["load_tflite"]
 
 
-def load_tflite(data: memoryview, signature: str | None = None) -> Model:
+def load_tflite(data: Bytes, signature: str | None = None) -> Model:
     entry = read_entry(data, signature)
     subgraphs = _reachable(entry.subgraph)
     problems = [problem for subgraph in subgraphs for problem in refusals(subgraph)]

@@ -8,8 +8,10 @@ import numpy as np
 import tflite
 
 from clinfer.errors import ModelError, OptionError
+from clinfer.formats.files import Bytes
 from clinfer.formats.tflite.fields import text, vector
 from clinfer.formats.tflite.options import read_options
+from clinfer.formats.tflite.outline import BUFFER_DATA, read_outline
 from clinfer.formats.tflite.structure import Entry, Operator, Slot, Subgraph
 from clinfer.formats.tflite.subgraphs import COMPOSITE, assembled
 from clinfer.formats.tflite.tensors import as_signed, read_slot, without_blocks
@@ -18,8 +20,6 @@ from clinfer.graph.limits import MAX_NESTING, MAX_NODES, MAX_OPERANDS, MAX_REREA
 from clinfer.graph.operators.base import require
 
 _BUILTIN_NAMES = {code: name for name, code in vars(tflite.BuiltinOperator).items() if name.isupper()}
-_BUFFER_DATA = 4
-"""Where a Buffer's table lists its first field."""
 _SUBGRAPH_OPTIONS = {
     "IF": ("ThenSubgraphIndex", "ElseSubgraphIndex"),
     "WHILE": ("CondSubgraphIndex", "BodySubgraphIndex"),
@@ -32,7 +32,7 @@ _HYBRID_KINDS = ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP", "LSTM", "RNN"
 _DAMAGE = (struct.error, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
-def read_entry(data: memoryview, signature: str | None) -> Entry:
+def read_entry(data: Bytes, signature: str | None) -> Entry:
     try:
         return _Reader(data).entry(signature)
     except _DAMAGE as error:
@@ -47,9 +47,9 @@ class _Calls(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, data: memoryview) -> None:
+    def __init__(self, data: Bytes) -> None:
         self._data = data
-        self._model = tflite.Model.GetRootAs(data)
+        self._model = tflite.Model.GetRootAs(read_outline(data))
         self._subgraphs: dict[int, Subgraph] = {}
         self._slots: dict[tuple[int, int], Slot] = {}
         self._calls: dict[Subgraph, _Calls] = {}
@@ -172,16 +172,16 @@ class _Reader:
         self._charge(4 * parameters.ScaleLength() + 8 * parameters.ZeroPointLength() if parameters else 0)
         return read_slot(table, name, stored)
 
-    def _buffer(self, index: int) -> memoryview:
+    def _buffer(self, index: int) -> Bytes:
         if index == 0:
             return memoryview(b"")
         require(index < self._model.BuffersLength(), "there is no buffer {}", index)
         buffer = self._model.Buffers(index)
         if buffer.Offset() > 1:  # A file above 2 GB has its weights after the flatbuffer.
             start, size = buffer.Offset(), buffer.Size()
-        else:  # The accessor gives an array, which no longer knows that it views a file.
+        else:  # The accessor gives an array, and not its place in the file.
             size = buffer.DataLength()
-            start = size and buffer._tab.Vector(buffer._tab.Offset(_BUFFER_DATA))
+            start = size and buffer._tab.Vector(buffer._tab.Offset(BUFFER_DATA))
         require(start + size <= len(self._data), "its data is cut short by the end of the file")
         return self._data[start : start + size]
 

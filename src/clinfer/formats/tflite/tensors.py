@@ -10,7 +10,7 @@ import tflite
 from flatbuffers.number_types import Int32Flags
 
 from clinfer.errors import ModelError
-from clinfer.formats.files import borrowed
+from clinfer.formats.files import Bytes, read_array
 from clinfer.formats.tflite.fields import vector
 from clinfer.formats.tflite.sparse import sparse_places
 from clinfer.formats.tflite.structure import Slot
@@ -27,7 +27,7 @@ _PACKED_TYPES = {"int4": ("int8", 4), "uint4": ("uint8", 4), "int2": ("int8", 2)
 _BLOCKWISE = 2
 
 
-def read_slot(table: Any, name: str, stored: memoryview) -> Slot:
+def read_slot(table: Any, name: str, stored: Bytes) -> Slot:
     shape = checked_shape(vector(table, "Shape"))
     signature = vector(table, "ShapeSignature")
     type_name = _TYPE_NAMES.get(table.Type(), f"number {table.Type()}")
@@ -111,7 +111,7 @@ def _quantization(table: Any, shape: Shape) -> Quantization | None:
     return Quantization(scales, zero_points, axis)
 
 
-def _constant(stored: memoryview, bits: int, slot: Slot, sparsity: Any) -> Constant:
+def _constant(stored: Bytes, bits: int, slot: Slot, sparsity: Any) -> Constant:
     shape, dtype = slot.shape, slot.dtype
     places = None if sparsity is None else sparse_places(sparsity, shape, 8 * len(stored) // bits)
     count = math.prod(shape) if places is None else len(places)
@@ -128,14 +128,14 @@ def _constant(stored: memoryview, bits: int, slot: Slot, sparsity: Any) -> Const
     return Constant.stored(shape, dtype, numbers, count)
 
 
-def _decoded(stored: memoryview, dtype: DType, bits: int, count: int) -> Array:
+def _decoded(stored: Bytes, dtype: DType, bits: int, count: int) -> Array:
     if dtype.kind == "b":
-        return borrowed(stored, np.dtype(np.uint8), count).astype(dtype)
+        return read_array(stored, np.dtype(np.uint8), count).astype(dtype)
     if bits == 8 * dtype.itemsize:
-        return borrowed(stored, dtype, count)
+        return read_array(stored, dtype, count)
     if dtype.kind == "f":  # bfloat16 is the upper half of a float32
-        return (borrowed(stored, np.dtype(np.uint16), count).astype(np.uint32) << 16).view(dtype)
+        return (read_array(stored, np.dtype(np.uint16), count).astype(np.uint32) << 16).view(dtype)
     # The first element is in a byte's lowest bits. Moving it to the top and back extends its sign.
-    packed = borrowed(stored, np.dtype(np.uint8), -(-count * bits // 8))
+    packed = read_array(stored, np.dtype(np.uint8), -(-count * bits // 8))
     lifted = packed[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
     return lifted.view(dtype).ravel()[:count] >> (8 - bits)
