@@ -52,6 +52,13 @@ def test_only_a_guarded_kernel_gets_groups_that_overhang():
         assert (sizes(False), sizes(True)) == ({1, 2, 4}, {1, 2, 4, 8, 16})
 
 
+def test_only_what_was_offered_is_accepted_from_a_file():
+    with Context(cache=None) as context:
+        stored = [(4, "WAY=1"), (5, "WAY=1"), (4, "WAY=7"), (4, "WAY=1 NEW=2"), (4, "")]
+        accepted = [adding(context).accepts(Choice((size, 1, 1), schedule)) for size, schedule in stored]
+    assert accepted == [True, False, False, False, False]
+
+
 def test_mistakes_are_refused():
     with Context(cache=None) as context:
         for options in ({"outputs": [2]}, {"outputs": []}, {"defines": {"WAY": []}}, {"group_sizes": [(5,)]}):

@@ -100,6 +100,32 @@ def test_what_the_budget_leaves_is_taken_up_next_time(tuner):
     assert [result.label for result in tuner().tune(tasks)] == hasty.postponed
 
 
+@pytest.mark.parametrize("budget", [0.5, 9, 20, 45])
+def test_a_search_with_no_time_for_a_few_candidates_is_not_stored(tuner, budget):
+    tasks = [Ladder(key, [100, 200, 200, 200, 50, *[200] * 20], reach=99) for key in "abcdefgh"]
+    left = len(tasks)
+    while left:
+        hasty, began = tuner(budget=budget), time.perf_counter()
+        results = hasty.tune(tasks)
+        assert results and all(each.choice == rung(4) for each in results)
+        assert len(results) == 1 or time.perf_counter() - began <= budget + 1
+        assert len(hasty.postponed) == left - len(results) == len(tasks) - tuner("use").unused_rows
+        left = len(hasty.postponed)
+    assert [tuner("use").lookup(task.key) for task in tasks] == [rung(4)] * len(tasks)
+
+
+def test_a_choice_that_the_task_no_longer_accepts_is_a_miss_until_tuned_again(tuner):
+    tuner(level="exhaustive").tune([Ladder("a", [100, 90, 80])])
+    task = Ladder("a", [100, 90])
+    task.accepts = lambda choice: int(choice.schedule) < 2
+    user = tuner("use")
+    assert (user.lookup("a", task.accepts), user.hits, user.misses) == (None, 0, 1)
+    tuner().tune([Ladder("b", [100, 90])])
+    assert tuner("use").lookup("a") == rung(2)
+    assert tuner().tune([task])[0].level == "rapid"
+    assert tuner("use").lookup("a", task.accepts) == rung(1)
+
+
 def test_a_higher_level_goes_on_from_the_stored_choice(tuner):
     tuner().tune([Ladder("a", [100, 90, 80])])
     task = Ladder("a", [100, 500, 80, 70])

@@ -28,13 +28,16 @@ class TuningFile:
         except OSError as error:
             raise TuningFileError(f"cannot read the tuning file {self.path}: {error.strerror}") from None
 
-    def add(self, row: str) -> table.Table:
-        """Merge a row with what is on disk by now, and return the whole. A more thorough result is not replaced."""
+    def add(self, row: str, outdated: table.Entry | None = None) -> table.Table:
+        """Merge a row with what is on disk by now, and return the whole.
+
+        A more thorough result is not replaced, unless it is the `outdated` one.
+        """
         name, entry = table.parse_row(row)
         with self._locked() as target:
             merged = self.read()
             stored = merged.entries.get(name)
-            if not (entry and stored) or covers(entry.level, stored.level):
+            if not (entry and stored) or stored == outdated or covers(entry.level, stored.level):
                 merged.put(row)
                 _replace(target, merged.text())
         return merged

@@ -82,6 +82,13 @@ class KernelTask:
         groups = tuple(-(-count // step) for count, step in zip(items, size, strict=True))
         return Launch(kernel.bind(*arguments), groups, size)
 
+    def accepts(self, choice: Choice) -> bool:
+        """Whether the kernel can be launched as a stored choice says."""
+        try:
+            return self._covers(choice.group_size, self._items(self._values(choice)))
+        except OptionError:
+            return False
+
     def candidates(self, best: Choice) -> list[Choice]:
         """Every combination: first those that differ from the best in the fewest settings, large steps included."""
         settings = [*best.group_size, *self._values(best).values()]

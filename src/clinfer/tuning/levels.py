@@ -26,6 +26,9 @@ class Effort:
     gpu_budget: float = math.inf
 
 
+FEWEST_CANDIDATES = 5
+"""A search that the budget stops before so many is worth no level."""
+
 EFFORTS: dict[Level, Effort] = {
     "rapid": Effort(20, Sampling(3, 15, 0.04), Sampling(5, 31, 0.1), cpu_budget=90, gpu_budget=45),
     "normal": Effort(64, Sampling(5, 25, 0.1), Sampling(9, 51, 0.3)),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from clinfer.errors import DeviceError, Error
-from clinfer.tuning.levels import EFFORTS, Level, reached
+from clinfer.tuning.levels import EFFORTS, FEWEST_CANDIDATES, Level, reached
 from clinfer.tuning.measure import Bench, agree
 from clinfer.tuning.task import Choice, Task, Trial
 
@@ -72,8 +72,13 @@ class Search:
         self._tried = 0
         self._skipped: list[tuple[Choice, str]] = []
 
-    def run(self, deadline: float, earlier: Choice | None, fatal: Callable[[Choice], bool]) -> TuningResult:
-        """Search from an `earlier` result until `deadline`, trying one new candidate however late it is."""
+    def run(
+        self, deadline: float, cutoff: float, earlier: Choice | None, fatal: Callable[[Choice], bool]
+    ) -> TuningResult | None:
+        """Search from an `earlier` result until `deadline`, or beyond it while too few candidates have been tried.
+
+        None if they are still too few at `cutoff`.
+        """
         seen = {self._default.choice}
         if earlier is not None and earlier not in seen and not fatal(earlier):
             seen.add(earlier)
@@ -90,7 +95,10 @@ class Search:
                 self._skipped.append((choice, "an earlier process died while trying it"))
                 continue
             now = time.perf_counter()
-            if fresh and now + (now - began) / fresh + self._final_seconds() > deadline:
+            if self._tried < FEWEST_CANDIDATES:
+                if now > cutoff:
+                    return None
+            elif now + (now - began) / fresh + self._final_seconds() > deadline:
                 level = reached(self._tried)
                 break
             self._try(choice)

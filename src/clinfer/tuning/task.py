@@ -47,6 +47,8 @@ class Task(Protocol):
 
     A task may also have `tolerance`: the relative L2 error by which a choice's float outputs may differ from the
     default's. A trial's own `tolerance` comes first, and without either it is 1e-4.
+
+    It may also have `accepts(choice)`, which says whether a stored choice is still of use. If not, it is tuned again.
     """
 
     @property

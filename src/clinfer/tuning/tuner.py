@@ -1,5 +1,6 @@
 """Looking up stored choices, and spending a time budget on the missing ones."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -79,11 +80,11 @@ class Tuner:
         else:
             self._table = self._file.read()
 
-    def lookup(self, key: str) -> Choice | None:
-        """The stored choice for a task's key on this device."""
+    def lookup(self, key: str, accepts: Callable[[Choice], bool] | None = None) -> Choice | None:
+        """The stored choice for a task's key on this device. One that `accepts` refuses is a miss."""
         name = table.task_id(key, self._context.device.identity)
         entry = self._table.entries.get(name)
-        if entry is None:
+        if entry is None or (accepts and not accepts(entry.choice)):
             self.misses += 1
             return None
         self.hits += 1
@@ -104,6 +105,7 @@ class Tuner:
         if self.mode != "update":
             raise OptionError("a tuner in 'use' mode measures nothing: make it with mode='update'")
         start = time.perf_counter()
+        end = start + self.budget
         self._table = self._file.read()
         jobs = self._missing(tasks)
         self.postponed = []
@@ -117,31 +119,39 @@ class Tuner:
             for position, job in enumerate(ranked):
                 self._progress("tuning", len(jobs) + position, steps)
                 now = time.perf_counter()
-                left = start + self.budget - now
-                if left <= 0 and results:
+                # However small the budget, each call gets one task done.
+                left, cutoff = end - now, end if results else math.inf
+                if now >= cutoff:
                     break
-                if not self._is_tuned(job.id):  # Another process may have got there first.
-                    results.append(self._search(job, now + left * _share(ranked[position:]), leave))
+                if self._is_tuned(job):  # Another process may have got there first.
+                    continue
+                if result := self._search(job, now + left * _share(ranked[position:]), cutoff, leave):
+                    results.append(result)
         searched = {result.key for result in results}
-        self.postponed = [job.task.label for job in jobs if not (job.task.key in searched or self._is_tuned(job.id))]
+        self.postponed = [job.task.label for job in jobs if not (job.task.key in searched or self._is_tuned(job))]
         self._progress("tuning", steps, steps)
         return results
 
-    def _is_tuned(self, name: str) -> bool:
-        entry = self._table.entries.get(name)
+    def _stored(self, job: _Job) -> table.Entry | None:
+        """None also for a choice that the task does not accept, such as one that another release stored."""
+        entry, accepts = self._table.entries.get(job.id), getattr(job.task, "accepts", None)
+        return None if entry and accepts and not accepts(entry.choice) else entry
+
+    def _is_tuned(self, job: _Job) -> bool:
+        entry = self._stored(job)
         if entry is None or not covers(entry.level, self.level):
             return False
-        self._used.add(name)
+        self._used.add(job.id)
         return True
 
     def _missing(self, tasks: Iterable[Task]) -> list[_Job]:
         jobs: dict[str, _Job] = {}
         for task in tasks:
-            name = table.task_id(task.key, self._context.device.identity)
-            if not self._is_tuned(name):
-                jobs.setdefault(name, _Job(name, task, 0)).uses += task.uses
+            job = _Job(table.task_id(task.key, self._context.device.identity), task, 0)
+            if not self._is_tuned(job):
+                jobs.setdefault(job.id, job).uses += task.uses
         # Should the survey run out of time, let it have seen those with no result at all.
-        return sorted(jobs.values(), key=lambda job: (job.id in self._table.entries, -job.uses))
+        return sorted(jobs.values(), key=lambda job: (self._stored(job) is not None, -job.uses))
 
     def _survey(self, jobs: list[_Job], deadline: float, steps: int) -> list[_Job]:
         """Time the defaults, and give the jobs by falling cost."""
@@ -160,22 +170,26 @@ class Tuner:
             timed.append(job)
         return sorted(timed, key=lambda job: -job.cost)
 
-    def _search(self, job: _Job, deadline: float, leave: Callable[[str], None]) -> TuningResult:
+    def _search(self, job: _Job, deadline: float, cutoff: float, leave: Callable[[str], None]) -> TuningResult | None:
         task = job.task
         fatal = {name for name, _ in self._table.rows if table.is_fatal(name)}
-        earlier = self._table.entries.get(job.id)
+        earlier = self._stored(job)
+        refused = None if earlier else self._table.entries.get(job.id)
 
         def announce(choice: Choice | None) -> None:
             leave(table.fatal_row(job.id, choice, task.label) if choice else "")
 
         try:
-            result = Search(task, Bench(self._context), self.level, announce).run(
-                deadline, earlier.choice if earlier else None, lambda choice: table.fatal_id(job.id, choice) in fatal
-            )
+            search = Search(task, Bench(self._context), self.level, announce)
+            first = earlier.choice if earlier else None
+            result = search.run(deadline, cutoff, first, lambda choice: table.fatal_id(job.id, choice) in fatal)
+            if result is None:
+                return None
             if earlier and covers(earlier.level, result.level):
                 result = replace(result, level=earlier.level)
             entry = table.Entry(result.choice, result.level)
-            self._table = self._file.add(table.result_row(job.id, entry, result.best_ms, result.default_ms, task.label))
+            row = table.result_row(job.id, entry, result.best_ms, result.default_ms, task.label)
+            self._table = self._file.add(row, refused)
         except DeviceLostError as error:
             self._table = self._file.add(table.fatal_row(job.id, error.choice, task.label))
             raise
