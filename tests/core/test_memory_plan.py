@@ -12,9 +12,14 @@ def test_random_lifetimes():
         alignment, reuse = chance.choice((1, 128, 512)), seed % 5 > 0
         firsts = chance.choices(range(20), k=chance.randint(0, 30))
         lives = [Lifetime(at, at + chance.choice((0, 1, 1, 2, 9)), chance.randint(1, 5000)) for at in firsts]
-        plan = plan_memory(dict(enumerate(lives)), alignment, reuse)
+        limit = chance.choice((5120, 7001, 1 << 30))
+        plan = plan_memory(dict(enumerate(lives)), alignment, reuse, limit)
         placed = [(plan.offsets[key], life) for key, life in enumerate(lives)]
-        assert all(at % alignment == 0 and at + life.nbytes <= plan.nbytes for at, life in placed)
+        assert max(plan.buffers) <= limit
+        for key, life in enumerate(lives):
+            buffer, offset = plan.locate(key)
+            assert offset % alignment == 0
+            assert offset + life.nbytes <= plan.buffers[buffer]
         for (at, a), (other, b) in itertools.combinations(placed, 2):
             if not reuse or (a.first <= b.last and b.first <= a.last):
                 assert at + a.nbytes <= other or other + b.nbytes <= at, seed

@@ -12,7 +12,7 @@ from core.two_layers import FEEDS, MODEL, assert_right
 import clinfer
 from clinfer import Session
 from clinfer.opencl import BuildError, Context, OpenCLError, devices, select_device
-from clinfer.runtime.binding import GroupTooLarge
+from clinfer.runtime.refusals import GroupTooLarge
 from clinfer.session import internals
 from clinfer.tuning import Choice
 from clinfer.tuning.search import DeviceLostError

@@ -13,7 +13,7 @@ _PIXELS = 16
 _TYPES = frozenset(map(np.dtype, ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]))
 
 
-def refusal(node: Tensor, doubles: bool) -> str | None:
+def refusal(node: Tensor, doubles: bool, max_allocation: int = 1 << 62) -> str | None:
     """None if the device can compute the node. `doubles` is whether it has double precision."""
     for tensor in (node, *node.inputs):
         if tensor.dtype not in _TYPES:
@@ -22,6 +22,8 @@ def refusal(node: Tensor, doubles: bool) -> str | None:
             return "the device has no double precision (cl_khr_fp64)"
         if tensor.size > MOST_ELEMENTS:
             return f"a tensor of {tensor.size:,} elements is too large for 32-bit indices"
+        if tensor.constant is not None and (nbytes := tensor.size * tensor.dtype.itemsize) > max_allocation:
+            return f"a constant of {nbytes:,} bytes is larger than the {max_allocation:,} that a buffer can hold"
     if (reach := _reach(node)) > MOST_ELEMENTS:
         return f"positions up to {reach:,} are too large for 32-bit indices"
     if node.op == "bitcast" and {node.dtype.name, node.inputs[0].dtype.name} & {"float16", "bool"}:

@@ -15,12 +15,12 @@ from clinfer.graph import Array, Graph, evaluate
 from clinfer.kernels import Computation, Schedule, Target, generate
 from clinfer.opencl import Context, Program
 from clinfer.progress import silent
-from clinfer.runtime.binding import GroupTooLarge
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.options import Options
 from clinfer.runtime.plan import DevicePlan
 from clinfer.runtime.recording import Recorder
+from clinfer.runtime.refusals import GroupTooLarge
 from clinfer.runtime.scheduling import Scheduled
 from clinfer.runtime.targets import target_for
 from clinfer.tuning import Tuner
@@ -124,13 +124,17 @@ class Rig:
     ) -> tuple[dict[str, Array], DevicePlan]:
         self.compiler.choose = choose
         plan = self._plan(self.compiler.draw_up(graph))
-        arena = self.compiler.arena(plan.blueprint.memory.nbytes + GUARD_BYTES)
-        self.context.queue.fill(arena, POISON)
-        outputs, after = plan.run(feeds, Recorder()), np.empty(arena.nbytes, np.uint8)
-        self.context.queue.read(arena, after)
-        for tensor, offset in plan.blueprint.memory.offsets.items():
-            after[offset : offset + plan.blueprint.nbytes(tensor)] = POISON
-        if (after != POISON).any():
+        memory = plan.blueprint.memory
+        arena = self.compiler.arena([min(nbytes + GUARD_BYTES, memory.span) for nbytes in memory.buffers])
+        for buffer in arena:
+            self.context.queue.fill(buffer, POISON)
+        outputs, after = plan.run(feeds, Recorder()), [np.empty(buffer.nbytes, np.uint8) for buffer in arena]
+        for buffer, contents in zip(arena, after, strict=True):
+            self.context.queue.read(buffer, contents)
+        for tensor in memory.offsets:
+            number, offset = memory.locate(tensor)
+            after[number][offset : offset + plan.blueprint.nbytes(tensor)] = POISON
+        if any((contents != POISON).any() for contents in after):
             raise WrongResult("a kernel wrote outside the tensors")
         return outputs, plan
 
@@ -139,7 +143,7 @@ class Rig:
             try:
                 return DevicePlan(blueprint, self.compiler)
             except GroupTooLarge as error:
-                self.compiler.limit_groups(error.limit)
+                self.compiler.fall_back(error)
 
     def check(self, case: Case, tolerance: float = 2e-5, choose: Chooser | None = None) -> DevicePlan:
         sketch = Sketch(self.half)

@@ -153,8 +153,8 @@ def _on_host(graph: Graph, feeds: Values) -> Iterable[tuple[Tensor, Array]]:
 
 def _read(compiler: Compiler, blueprint: Blueprint, tensor: Tensor) -> Array:
     array = np.empty(tensor.shape, blueprint.storage(tensor))
-    arena = compiler.arena(blueprint.memory.nbytes)
-    compiler.context.queue.read(arena, array, offset=blueprint.memory.offsets[tensor])
+    number, offset = blueprint.memory.locate(tensor)
+    compiler.context.queue.read(compiler.arena(blueprint.memory.buffers)[number], array, offset=offset)
     return array
 
 

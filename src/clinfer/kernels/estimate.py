@@ -101,7 +101,7 @@ class Staged(Schedule):
 
     def fits_type(self, scalar: str, target: Target) -> bool:
         small = self.items <= target.max_group_size and self.tiling(scalar).nbytes <= target.local_memory
-        return small and self.stages >= 2 and self.is_sound()
+        return small and self.rows * self.vectors <= target.max_tile and self.stages >= 2 and self.is_sound()
 
 
 @functools.cache

@@ -30,6 +30,12 @@ class Target:
     """Whether `/` on floats is correctly rounded. OpenCL otherwise allows it 2.5 units of error."""
     max_parameter_size: int = 1024
     """Bytes for all the arguments of one kernel."""
+    max_allocation: int = 1 << 62
+    """Bytes in one buffer."""
+    max_weights: int = 1 << 62
+    """Bytes beyond which a layer's weights are split, even if they would fit in a buffer."""
+    max_tile: int = 16
+    """Vectors of sums that a GPU's work-item may keep in registers."""
 
     @property
     def attributes(self) -> str:

@@ -62,6 +62,14 @@ class KernelCode:
     body: str
     """The statements alone, for a chain to make a function of."""
 
+    @property
+    def parameter_size(self) -> int:
+        """The bytes of its arguments, each at its natural alignment."""
+        size = 8 * sum(1 + each.in_arena for each in self.operands) + 12 * self.checks_indices
+        for scalar in self.scalars:
+            size += -size % scalar.itemsize + scalar.itemsize
+        return size
+
 
 class KernelWriter:
     def __init__(self, computation: Computation, target: Target) -> None:

@@ -8,19 +8,12 @@ import numpy as np
 from clinfer.errors import DeviceError
 from clinfer.kernels import KernelCode
 from clinfer.opencl import Buffer, Device, Image, Launch, Program
+from clinfer.runtime.refusals import GroupTooLarge
 
 
 def build_options(device: Device) -> str:
     """GPUs divide approximately unless told otherwise, which would move values across rounding steps."""
     return "-cl-fp32-correctly-rounded-divide-sqrt" if device.correctly_rounded_division else ""
-
-
-class GroupTooLarge(DeviceError):
-    """A compiled kernel allows fewer work-items than its schedule needs, though the device allows them."""
-
-    def __init__(self, name: str, limit: int) -> None:
-        super().__init__(f"the compiled kernel {name} allows work-groups of only {limit}")
-        self.limit = limit
 
 
 class Place(NamedTuple):
@@ -35,6 +28,11 @@ def bind(
     device: Device, program: Program, code: KernelCode, places: Sequence[Place], fault: Buffer, number: int
 ) -> Launch:
     """A kernel that meets an index out of range writes `number` to `fault`."""
+    if code.parameter_size > device.max_parameter_size:
+        raise DeviceError(
+            f"the kernel {code.name} has {code.parameter_size} bytes of arguments, "
+            f"and {device} allows {device.max_parameter_size}"
+        )
     starts = (np.int64(place.start) for place in places if place.start is not None)
     reporting = (fault, np.int32(number)) if code.checks_indices else ()
     kernel = program.kernel(code.name).bind(*(place.memory for place in places), *starts, *reporting, *code.scalars)

@@ -16,6 +16,7 @@ from clinfer.passes import optimise
 from clinfer.passes.groups import widen_groups
 from clinfer.passes.precision import fits_half, halvable
 from clinfer.passes.shortening import extremes, shortened
+from clinfer.passes.split_weights import split_weights
 from clinfer.passes.zero_points import move_zero_points
 from clinfer.runtime.describe import Work, describe
 from clinfer.runtime.memory_plan import Lifetime, MemoryPlan, plan_memory
@@ -71,7 +72,8 @@ def draw_up(graph: Graph, options: Options, target: Target, verdict: Verdict = o
         graph = widen_groups(graph, target.lanes)
     if target.byte_product:
         graph = move_zero_points(graph)
-    groups = fuse(graph, lambda node: refusal(node, target.doubles), across_layers)
+    graph = split_weights(graph, min(target.max_weights, target.max_allocation))
+    groups = fuse(graph, lambda node: refusal(node, target.doubles, target.max_allocation), across_layers)
     results = [stored(tensor) for tensor in graph.outputs.values()]
     narrowed: dict[Tensor, DType] = {}
     if options.half:
@@ -93,4 +95,5 @@ def draw_up(graph: Graph, options: Options, target: Target, verdict: Verdict = o
         for tensor in (*group.inputs, *group.outputs)
         if tensor.constant is None
     }
-    return Blueprint(graph, groups, work, narrowed, plan_memory(lifetimes, ALIGNMENT, options.reuse_tensors))
+    memory = plan_memory(lifetimes, ALIGNMENT, options.reuse_tensors, target.max_allocation)
+    return Blueprint(graph, groups, work, narrowed, memory)

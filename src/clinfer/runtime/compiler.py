@@ -1,6 +1,8 @@
 """Turns graphs into plans for one device, and holds what the plans share."""
 
 import dataclasses
+import logging
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from clinfer.runtime.binding import build_options
 from clinfer.runtime.blueprint import Blueprint, draw_up
 from clinfer.runtime.crew import Crew
 from clinfer.runtime.options import Options
+from clinfer.runtime.refusals import lacks_resources, smaller_target
 from clinfer.runtime.scheduling import Scheduled, Scheduler
 from clinfer.runtime.targets import chain_for
 from clinfer.runtime.tasks import tasks_for
@@ -22,9 +25,12 @@ from clinfer.runtime.transfers import Transfers
 from clinfer.runtime.weights import Weights
 from clinfer.tuning import Tuner, TuningResult
 
+log = logging.getLogger("clinfer")
+
 
 class Compiler:
     def __init__(self, context: Context, target: Target, options: Options, tuner: Tuner, progress: Progress) -> None:
+        target = dataclasses.replace(target, max_allocation=context.device.max_allocation)
         self.context, self.target, self.options, self.tuner = context, target, options, tuner
         self.weights = Weights(context)
         self.transfers = Transfers(context)
@@ -38,7 +44,7 @@ class Compiler:
         self.tuning_results: list[TuningResult] = []
         self._progress = progress
         self._scheduler = Scheduler(target, self._stored_schedule)
-        self._scratch: Buffer | None = None
+        self._scratch: dict[int, Buffer] = {}
 
     def _stored_schedule(self, key: str) -> str | None:
         choice = self.tuner.lookup(key)
@@ -57,33 +63,34 @@ class Compiler:
     def build(self, sources: list[str]) -> list[Program]:
         return self.context.programs(sources, build_options(self.context.device), progress=self._progress)
 
-    def limit_groups(self, items: int) -> None:
-        """From now on, schedules keep to a limit that a compiled kernel turned out to have."""
-        if items >= self.target.max_group_size:
-            raise DeviceError(f"a kernel cannot run in work-groups of {items} on {self.context.device}")
-        self.target = dataclasses.replace(self.target, max_group_size=items)
-        self._scheduler = Scheduler(self.target, self._stored_schedule)
+    def fall_back(self, error: DeviceError) -> None:
+        """From now on, plans keep below the limit that the error showed. Any other error is raised again."""
+        smaller = smaller_target(self.target, error)
+        if self.chain and lacks_resources(error):
+            self.chain = None
+        elif smaller != self.target:
+            self.target, self._scheduler = smaller, Scheduler(smaller, self._stored_schedule)
+        else:
+            raise error
+        log.info("planning again with smaller kernels: %s", error)
 
-    def arena(self, nbytes: int) -> Buffer:
-        """Plans take turns, so one arena serves them all. Outgrowing it releases it, and plans then bind again."""
-        limit = self.context.device.max_allocation
-        if nbytes > limit:
-            raise DeviceError(
-                f"the activations need {nbytes:,} bytes, and the device allows {limit:,}: use a smaller batch"
-            )
+    def arena(self, sizes: Sequence[int]) -> list[Buffer]:
+        """Plans take turns, so one arena serves them all. A buffer that is outgrown is released, and plans then bind
+        again."""
         if not self.options.share_scratch:
-            return self.context.buffer(nbytes)
-        if self._scratch is not None and self._scratch.nbytes < nbytes:
-            self._scratch.release()
-        if self._scratch is None or self._scratch.released:
-            self._scratch = self.context.buffer(nbytes)
-        return self._scratch
+            return [self.context.buffer(nbytes) for nbytes in sizes]
+        for number, nbytes in enumerate(sizes):
+            held = self._scratch.get(number)
+            if held is not None and held.nbytes < nbytes:
+                held.release()
+            if held is None or held.released:
+                self._scratch[number] = self.context.buffer(nbytes)
+        return [self._scratch[number] for number in range(len(sizes))]
 
     def release(self) -> None:
         if self.crew:
             self.crew.release()
         self.weights.release()
         self.transfers.release()
-        for buffer in (self.fault, self.counter, self._scratch):
-            if buffer is not None:
-                buffer.release()
+        for buffer in (self.fault, self.counter, *self._scratch.values()):
+            buffer.release()

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.errors import UnsupportedError
+from clinfer.errors import DeviceError, UnsupportedError
 from clinfer.formats.model import Model, Part, Stage, Values, unsupported_message
 from clinfer.graph import Layer
-from clinfer.runtime.binding import GroupTooLarge
+from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.plan import DevicePlan, HostPlan
 from clinfer.runtime.recording import Recorder
+from clinfer.runtime.refusals import LaunchRefused
 from clinfer.runtime.slots import Allocate
 from clinfer.runtime.transfers import downloaded
 
@@ -62,7 +63,13 @@ class Engine:
         while part is not None:
             stage, plan = self.planned(part, values)
             last = stage.rest is None and stage.host_step is None
-            fresh = plan.run(values, recorder, allocate if last else None)
+            try:
+                fresh = plan.run(values, recorder, allocate if last else None)
+            except LaunchRefused as error:
+                assert self.compiler
+                self._plans[part].kept.clear()
+                self.compiler.fall_back(error)
+                continue
             values.update(fresh)
             if stage.host_step is not None:
                 self._download(values)
@@ -99,18 +106,21 @@ class Engine:
     def _plan(self, stage: Stage) -> DevicePlan | HostPlan:
         if self.compiler is None:
             return HostPlan(stage.graph)
-        blueprint = self.compiler.draw_up(stage.graph)
+        while True:
+            blueprint = self.compiler.draw_up(stage.graph)
+            self._check_host_layers(stage, blueprint)
+            try:
+                return DevicePlan(blueprint, self.compiler)
+            except DeviceError as error:
+                self.compiler.fall_back(error)
+
+    def _check_host_layers(self, stage: Stage, blueprint: Blueprint) -> None:
         refused = [
             (layer, group.refusal) for group in blueprint.groups if group.refusal for layer in group.anchor.layers
         ]
         if stage.host_layer and stage.fallback:
             refused.append((stage.host_layer, stage.fallback))
         self._fall_back(list(dict.fromkeys(refused)))
-        while True:
-            try:
-                return DevicePlan(blueprint, self.compiler)
-            except GroupTooLarge as error:
-                self.compiler.limit_groups(error.limit)
 
     def _fall_back(self, refused: Sequence[tuple[Layer, str]]) -> None:
         if not refused or self.compiler is None:

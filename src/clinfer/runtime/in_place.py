@@ -31,9 +31,9 @@ class InPlace:
 
     def _bind(self) -> None:
         prepared, compiler, crew = self._prepared, self._compiler, self._crew
-        arena, parts = compiler.arena(prepared.blueprint.memory.nbytes), prepared.stretches()
+        arena, parts = compiler.arena(prepared.blueprint.memory.buffers), prepared.stretches()
         # An arena that another plan has outgrown must be free to go.
-        self._memory = bytes_of(crew.context.queue, arena, keep_alive=False)
+        self._memory = [bytes_of(crew.context.queue, buffer, keep_alive=False) for buffer in arena]
         bundles = [crew.bundle([prepared.scheduled[group].code for group in groups]) for groups, _ in parts if groups]
         built = zip(compiler.build([bundle.source for bundle in bundles]), bundles, strict=True)
         self._stretches: list[tuple[Job | None, list[Group], list[Group]]] = []
@@ -42,21 +42,26 @@ class InPlace:
         for groups, on_host in parts:
             self._stretches.append((self._job(groups, *next(built)) if groups else None, groups, on_host))
         self._results = [
-            (name, tensor, None if offset is None else self._view(tensor)) for name, tensor, offset in prepared.outputs
+            (name, tensor, None if place is None else self._view(tensor)) for name, tensor, place in prepared.outputs
         ]
         self._arena, self._unfinished = arena, False
 
     def _job(self, groups: list[Group], program: Program, bundle: Bundle) -> Job:
         prepared, crew = self._prepared, self._crew
-        start, offsets = address_of(self._memory), prepared.blueprint.memory.offsets
+        starts = [address_of(each) for each in self._memory]
+
+        def address(tensor: Tensor) -> int:
+            number, offset = prepared.blueprint.memory.locate(tensor)
+            return starts[number] + offset
+
         steps, cells = [], []
         for group, first in zip(groups, crew.chain.first_operands(bundle.codes, len(groups)), strict=True):
             read = prepared.blueprint.work[group].inputs
             addresses = [
-                crew.address(held) if held else start + offsets[each]
+                crew.address(held) if held else address(each)
                 for each, held in zip(read, prepared.weights[group], strict=True)
             ]
-            addresses += [start + offsets[each] for each in group.outputs]
+            addresses += [address(each) for each in group.outputs]
             steps.append(Step(prepared.scheduled[group].code, prepared.numbers[group], addresses))
             cells += [(each, at) for at, each in enumerate(read, first) if each in self._readers]
         job = Job(crew, program, bundle, steps)
@@ -67,9 +72,9 @@ class InPlace:
     def run(self, values: Mapping[str, Any], recorder: Recorder, allocate: Allocate | None) -> dict[str, Any]:
         queue = self._crew.context.queue
         queue.wait()
-        if self._unfinished or self._arena.released:
+        if self._unfinished or any(buffer.released for buffer in self._arena):
             self._bind()
-        _held = self._arena.handle  # Another thread might close the context.
+        _held = [buffer.handle for buffer in self._arena]  # Another thread might close the context.
         recorder.mark()
         on_host: dict[Tensor, Array] = {}
         for name, tensor in self._inputs:
@@ -110,9 +115,8 @@ class InPlace:
         return fault
 
     def _view(self, tensor: Tensor) -> Array:
-        return np.ndarray(
-            tensor.shape, tensor.dtype, self._memory, self._prepared.blueprint.memory.offsets[stored(tensor)]
-        )
+        number, offset = self._prepared.blueprint.memory.locate(stored(tensor))
+        return np.ndarray(tensor.shape, tensor.dtype, self._memory[number], offset)
 
     def _fetch(self, tensor: Tensor, on_host: Mapping[Tensor, Array]) -> Array:
         source = stored(tensor)

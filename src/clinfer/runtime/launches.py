@@ -12,6 +12,8 @@ from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.prepared import Prepared
 
 SHORTEST_CHAIN = 4
+CHAIN_ARGUMENTS = 3
+"""Besides the weights: the arena, the counter and the fault."""
 
 
 class Stretch(NamedTuple):
@@ -29,9 +31,9 @@ class Binder:
         self._blueprint, self._scheduled = prepared.blueprint, prepared.scheduled
         self._numbers, self._weights = prepared.numbers, prepared.weights
 
-    def bind(self, arena: Buffer, chain: Resident | None) -> list[Stretch]:
-        # This chain is built for one set of shapes, so a plan whose shapes vary does without.
-        if any(each.code.scalars for each in self._scheduled.values()):
+    def bind(self, arena: list[Buffer], chain: Resident | None) -> list[Stretch]:
+        # This chain is built for one set of shapes and one buffer of activations, so other plans do without.
+        if len(arena) > 1 or any(each.code.scalars for each in self._scheduled.values()):
             chain = None
         parts = [(groups, self._units(groups, chain), on_host) for groups, on_host in self._prepared.stretches()]
         sources = [self._source(unit, arena, chain) for _, units, _ in parts for unit in units]
@@ -58,7 +60,7 @@ class Binder:
                 needed = sum(each is not None for each in self._weights[group])
                 if needed >= room:
                     units.append([])
-                    room = chain.MOST_WEIGHTS
+                    room = min(chain.MOST_WEIGHTS, self._compiler.target.max_parameter_size // 8 - CHAIN_ARGUMENTS)
                 units[-1].append(group)
                 room -= needed
         return units
@@ -68,26 +70,29 @@ class Binder:
         moved = sum(blueprint.nbytes(each) for each in (*group.inputs, *group.outputs) if each.constant is None)
         return chain.takes(scheduled.schedule, scheduled.code, blueprint.work[group].flops, moved)
 
-    def _source(self, unit: list[Group], arena: Buffer, chain: Resident | None) -> str:
+    def _source(self, unit: list[Group], arena: list[Buffer], chain: Resident | None) -> str:
         if chain is None or len(unit) == 1:
             return self._scheduled[unit[0]].code.source
         starts = ([place.start for place in self._places(group, arena) if place.start is not None] for group in unit)
         pairs = zip(unit, starts, strict=True)
         return chain.source([Link(self._scheduled[group].code, self._numbers[group], each) for group, each in pairs])
 
-    def _places(self, group: Group, arena: Buffer) -> list[Place]:
-        blueprint = self._blueprint
+    def _places(self, group: Group, arena: list[Buffer]) -> list[Place]:
+        blueprint, places = self._blueprint, []
         tensors = (*blueprint.work[group].inputs, *group.outputs)
-        return [
-            Place(held) if held else Place(arena, blueprint.memory.offsets[each] // blueprint.storage(each).itemsize)
-            for each, held in itertools.zip_longest(tensors, self._weights[group])
-        ]
+        for tensor, held in itertools.zip_longest(tensors, self._weights[group]):
+            if held:
+                places.append(Place(held))
+            else:
+                number, offset = blueprint.memory.locate(tensor)
+                places.append(Place(arena[number], offset // blueprint.storage(tensor).itemsize))
+        return places
 
-    def _launch(self, program: Program, unit: list[Group], arena: Buffer, chain: Resident | None) -> Launch:
+    def _launch(self, program: Program, unit: list[Group], arena: list[Buffer], chain: Resident | None) -> Launch:
         compiler = self._compiler
         if chain is None or len(unit) == 1:
             code, places = self._scheduled[unit[0]].code, self._places(unit[0], arena)
             return bind(compiler.context.device, program, code, places, compiler.fault, self._numbers[unit[0]])
         weights = [each for group in unit for each in self._weights[group] if each is not None]
-        kernel = program.kernel(chain.NAME).bind(arena, compiler.counter, compiler.fault, *weights)
+        kernel = program.kernel(chain.NAME).bind(arena[0], compiler.counter, compiler.fault, *weights)
         return Launch(kernel, (chain.groups,), (chain.ITEMS,))

@@ -1,4 +1,7 @@
-"""Places activations in one arena, so that those never alive together share memory."""
+"""Places activations in an arena, so that those never alive together share memory.
+
+The arena is one range of offsets, cut into buffers at each multiple of a span. No tensor lies across a cut.
+"""
 
 import heapq
 import itertools
@@ -23,9 +26,19 @@ class Lifetime(NamedTuple):
 @dataclass(frozen=True)
 class MemoryPlan(Generic[Key]):
     offsets: Mapping[Key, int]
-    nbytes: int
+    span: int
+    buffers: tuple[int, ...]
+    """The bytes of each."""
     peak_live_bytes: int
     """The largest set of tensors alive at once, which no placement can beat."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.buffers)
+
+    def locate(self, key: Key) -> tuple[int, int]:
+        """A tensor's buffer, and its offset in that."""
+        return divmod(self.offsets[key], self.span)
 
 
 # Placing greedily is quick, but no one order is always best.
@@ -38,15 +51,23 @@ _ORDERS: tuple[Callable[[Lifetime], tuple[int, int]], ...] = (
 )
 
 
-def plan_memory(lifetimes: Mapping[Key, Lifetime], alignment: int, reuse: bool = True) -> MemoryPlan[Key]:
+def plan_memory(
+    lifetimes: Mapping[Key, Lifetime], alignment: int, reuse: bool = True, max_buffer: int = 1 << 62
+) -> MemoryPlan[Key]:
+    """Buffers keep to `max_buffer` bytes unless a single tensor is larger."""
     sizes = {key: life.nbytes + -life.nbytes % alignment for key, life in lifetimes.items()}
     peak = _peak(lifetimes, {key: life.nbytes for key, life in lifetimes.items()})
-    if not reuse:
-        starts = list(itertools.accumulate(sizes.values(), initial=0))
-        return MemoryPlan(dict(zip(sizes, starts, strict=False)), starts[-1], peak)
-    rivals = _overlapping(lifetimes)
+    span = max([max_buffer - max_buffer % alignment, *sizes.values()])
+
+    def plan_of(offsets: dict[Key, int]) -> MemoryPlan[Key]:
+        ends = [0] * (max(offsets.values(), default=0) // span + 1)
+        for key, offset in offsets.items():
+            ends[offset // span] = max(ends[offset // span], offset % span + sizes[key])
+        return MemoryPlan(offsets, span, tuple(ends), peak)
+
+    rivals = _overlapping(lifetimes) if reuse else None
     if rivals is None:
-        return MemoryPlan(*_by_size(lifetimes, sizes), peak)
+        return plan_of(_by_size(lifetimes, sizes, span, reuse))
     floor, plans = _peak(lifetimes, sizes), []
     for order in _ORDERS:
         offsets: dict[Key, int] = {}
@@ -55,26 +76,32 @@ def plan_memory(lifetimes: Mapping[Key, Lifetime], alignment: int, reuse: bool =
             for start, size in sorted((offsets[rival], sizes[rival]) for rival in rivals[key] if rival in offsets):
                 if start - offset >= sizes[key]:
                     break
-                offset = max(offset, start + size)
+                offset = _uncut(max(offset, start + size), sizes[key], span)
             offsets[key] = offset
-        plans.append(MemoryPlan(offsets, max((offsets[key] + sizes[key] for key in offsets), default=0), peak))
+        plans.append(plan_of(offsets))
         if plans[-1].nbytes <= 1.02 * floor:
             break
     return min(plans, key=lambda plan: plan.nbytes)
 
 
-def _by_size(lifetimes: Mapping[Key, Lifetime], sizes: Mapping[Key, int]) -> tuple[dict[Key, int], int]:
-    """The offsets and their end, in one sweep: a tensor takes the place of a dead one of its size, or a new place."""
+def _uncut(offset: int, size: int, span: int) -> int:
+    """The offset, or the start of the next buffer if the tensor would reach into that."""
+    return offset if offset % span + size <= span else offset + -offset % span
+
+
+def _by_size(lifetimes: Mapping[Key, Lifetime], sizes: Mapping[Key, int], span: int, reuse: bool) -> dict[Key, int]:
+    """The offsets, in one sweep: a tensor takes the place of a dead one of its size, or a new place."""
     places: dict[int, list[tuple[int, int]]] = {}  # for each size, a heap of (last use, offset)
     offsets, end = {}, 0
     for key, life in sorted(lifetimes.items(), key=lambda item: item[1].first):
         taken = places.setdefault(sizes[key], [])
-        if taken and taken[0][0] < life.first:
+        if reuse and taken and taken[0][0] < life.first:
             offsets[key] = heapq.heappop(taken)[1]
         else:
-            offsets[key], end = end, end + sizes[key]
+            offsets[key] = _uncut(end, sizes[key], span)
+            end = offsets[key] + sizes[key]
         heapq.heappush(taken, (life.last, offsets[key]))
-    return offsets, end
+    return offsets
 
 
 def _peak(lifetimes: Mapping[Key, Lifetime], sizes: Mapping[Key, int]) -> int:

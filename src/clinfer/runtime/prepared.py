@@ -3,13 +3,14 @@
 import itertools
 
 from clinfer.backends.fusion import Group, stored
-from clinfer.errors import InputError
+from clinfer.errors import DeviceError, InputError
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
 
 
 class Prepared:
     def __init__(self, blueprint: Blueprint, compiler: Compiler) -> None:
+        _check_activations(blueprint, compiler.target.max_allocation)
         self.blueprint = blueprint
         self.scheduled = dict(zip(blueprint.work, compiler.schedule(blueprint), strict=True))
         self.numbers = {group: number for number, group in enumerate(self.scheduled, 1)}
@@ -19,7 +20,7 @@ class Prepared:
         }
         computed = {tensor for group in blueprint.work for tensor in group.outputs}
         self.outputs = [
-            (name, each, blueprint.memory.offsets[stored(each)] if stored(each) in computed else None)
+            (name, each, blueprint.memory.locate(stored(each)) if stored(each) in computed else None)
             for name, each in blueprint.graph.outputs.items()
         ]
         """Each with its place in the arena, if a kernel computes it."""
@@ -41,3 +42,13 @@ class Prepared:
             if node.op in ("gather", "gather_elements", "scatter") and node.inputs[1].constant is None
         ]
         return InputError(f"an index is out of range in {' or '.join(dict.fromkeys(suspects))}")
+
+
+def _check_activations(blueprint: Blueprint, limit: int) -> None:
+    if max(blueprint.memory.buffers) > limit:
+        largest = max(blueprint.memory.offsets, key=blueprint.nbytes)
+        what = f"the result of {largest.layers[0]}" if largest.layers else "a tensor"
+        raise DeviceError(
+            f"{what} of shape {largest.shape} needs {blueprint.nbytes(largest):,} bytes, "
+            f"and the device allows {limit:,} in one buffer: use a smaller batch"
+        )

@@ -66,6 +66,9 @@ class Scheduler:
             key = (computation, () if exact else (*site.samples, site.last and site.last.schedule))
             if key not in written:
                 written[key] = self._write(computation, _Site() if exact else site, tuned[computation])
+                if written[key].code.parameter_size > self.target.max_parameter_size:
+                    # With its sizes written into the source, a kernel has no scalars.
+                    written[key] = self._write(computation, _Site(), tuned[computation])
             results.append(written[key])
             if not site.samples or not (exact or (site.last and site.last.code.source == written[key].code.source)):
                 site.samples = [*site.samples[: SAMPLES_KEPT - 1], computation]

@@ -13,6 +13,7 @@ from clinfer.kernels import KernelCode
 from clinfer.kernels.packing import Panels
 from clinfer.opencl import Buffer, Context, Image
 from clinfer.runtime.describe import Work
+from clinfer.runtime.refusals import WeightsTooLarge
 
 _VERDICTS_KEPT = 1 << 14
 
@@ -43,6 +44,8 @@ class Weights:
                 raise UnsupportedError(
                     f"weights of shape {constant.shape} are too large for 32-bit indices once packed"
                 )
+            if packing and math.prod(packing.shape) * np.dtype(dtype).itemsize > self._context.device.max_allocation:
+                raise WeightsTooLarge(constant.shape, math.prod(constant.shape) * constant.dtype.itemsize)
             array = packing.pack(constant.array(), dtype) if packing else np.asarray(constant.array(), dtype)
             buffer = self._image(array, packing) if packing and packing.image_width else self._context.upload(array)
             self._buffers[key] = buffer

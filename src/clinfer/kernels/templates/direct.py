@@ -43,6 +43,7 @@ class Direct(Schedule):
         batch, rows, columns, _ = Product(computation).typical_sizes()
         plenty = batch * rows * columns // (1024 * target.compute_units)
         height, vectors = (4, 2) if plenty >= 32 else (4, 1) if plenty >= 8 else (2, 1) if plenty >= 2 else (1, 1)
+        height, vectors = min(height, max(target.max_tile // vectors, 1)), min(vectors, target.max_tile)
         items = min(64, target.max_group_size)
         down = power_of_two_within(rows // height, 1, max(items // 4, 1))
         schedule = cls(min(height, rows), vectors if columns > 4 else 1, down, items // down, 0, 0)
@@ -66,7 +67,7 @@ class Direct(Schedule):
             return False
         if self.half and not (target.half_arithmetic and all(map(computation.is_half, computation.main.inputs))):
             return False
-        return self.rows * self.vectors <= 16 and self.items <= target.max_group_size
+        return self.rows * self.vectors <= target.max_tile and self.items <= target.max_group_size
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         product = Product(kernel.computation)

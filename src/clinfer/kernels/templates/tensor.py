@@ -45,7 +45,7 @@ class Tensor(Staged):
         return Tiling(height, width, self.depth * self.slices, self.items, self.stages, self.slices, "half")
 
     def is_sound(self) -> bool:
-        return self.depth % 16 == 0 and self.rows * self.vectors <= 16
+        return self.depth % 16 == 0
 
     @classmethod
     def ranges(cls, target: Target) -> Mapping[str, Sequence[int]]:

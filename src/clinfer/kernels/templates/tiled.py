@@ -49,7 +49,7 @@ class Tiled(Staged):
         return Tiling(height, width, self.depth * self.slices, self.items, self.stages, self.slices, scalar)
 
     def is_sound(self) -> bool:
-        return self.depth % 4 == 0 and self.rows * self.vectors <= 16
+        return self.depth % 4 == 0
 
     @classmethod
     def ranges(cls, target: Target) -> Mapping[str, Sequence[int]]:

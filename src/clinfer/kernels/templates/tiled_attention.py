@@ -47,7 +47,7 @@ class TiledAttention(Schedule):
         tall, long = self.rows * self.down, self.keys * self.across
         floats = (tall + long) * self._stride(Heads(computation)) + tall * (long + 4 + self.across)
         small = self.items <= target.max_group_size and 4 * floats + 512 <= target.local_memory
-        return small and long % 4 == 0 and self.rows * self.keys <= 32
+        return small and long % 4 == 0 and self.rows * self.keys <= 2 * target.max_tile
 
     def _stride(self, heads: Heads) -> int:
         """Padded, so that rows start in different banks."""
