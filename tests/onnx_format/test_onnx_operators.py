@@ -112,7 +112,7 @@ def test_einsum(equation, shapes):
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
-@pytest.mark.parametrize("lengths", [None, np.array([5, 2, 4], np.int32)], ids=["full", "ragged"])
+@pytest.mark.parametrize("lengths", [None, np.int32([5, 2, 4]), np.int32([0, 3, 0])], ids=["full", "ragged", "empty"])
 @pytest.mark.parametrize(
     ("operator", "options"),
     [

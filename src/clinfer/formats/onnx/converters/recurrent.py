@@ -157,6 +157,8 @@ def recur(
                 state = [b.where(running, *pair) for pair in zip(new, state, strict=True)]
                 history.append(b.where(running, new[0], 0))
         histories.append(compose.stack(b, history[::-1] if backwards else history, 0))
+        if lengths is not None:  # An empty sequence ends in zeros, not in its initial state.
+            state = [b.where(b.apply("less", 0, b.along(lengths, 0, 2)), each, 0) for each in state]
         finals.append(state)
     y = compose.stack(b, histories, 1)
     last = (compose.stack(b, column, 1 if batch_first else 0) for column in zip(*finals, strict=True))
