@@ -29,15 +29,15 @@ def parsed(text, opset=21):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n{text}')
 
 
-def one_node(operator, inputs, opset=21, outputs=1, **attrs):
-    """The model and its feeds. An input is an array, a Fixed or None."""
+def one_node(operator, inputs, opset=21, outputs=1, attributes=None, **attrs):
+    """The model and its feeds. An input is an array, a Fixed or None. `attributes` may have any names."""
     domain, _, op_type = operator.rpartition(".")
     names = ["" if each is None else f"x{at}" for at, each in enumerate(inputs)]
     named = list(zip(names, inputs, strict=True))
     feeds = {name: np.asarray(each) for name, each in named if name and not isinstance(each, Fixed)}
     results = [f"y{at}" for at in range(outputs)] if isinstance(outputs, int) else outputs
     graph = helper.make_graph(
-        [helper.make_node(op_type, names, results, "node", domain=domain, **attrs)],
+        [helper.make_node(op_type, names, results, "node", domain=domain, **attrs, **attributes or {})],
         "graph",
         [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feeds.items()],
         [onnx.ValueInfoProto(name=name) for name in results if name],
@@ -54,18 +54,21 @@ def oracle(model, feeds):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
+def assert_close(ours, theirs, tolerance=2e-5, label=""):
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), label
+    if theirs.dtype == object:
+        np.testing.assert_array_equal(ours, theirs, label)
+    else:
+        limits = {"rtol": min(tolerance, 1e-2), "atol": tolerance}
+        np.testing.assert_allclose(ours.astype(float), theirs.astype(float), **limits, err_msg=label)
+
+
 def compare(model, feeds, tolerance=2e-5):
     """Returns the stages that ran."""
     stages = []
     for got, wanted in zip(run_model(model.SerializeToString(), feeds, stages), oracle(model, feeds), strict=True):
         for ours, theirs in zip(got, wanted, strict=True) if isinstance(wanted, list) else [(got, wanted)]:
-            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            if theirs.dtype == object:
-                np.testing.assert_array_equal(ours, theirs)
-                continue
-            np.testing.assert_allclose(
-                ours.astype(float), theirs.astype(float), rtol=min(tolerance, 1e-2), atol=tolerance
-            )
+            assert_close(ours, theirs, tolerance)
     return stages
 
 

@@ -98,10 +98,14 @@ def tile(b: Builder, x: Tensor, repeats: Sequence[int]) -> Tensor:
     return b.reshape(b.broadcast(spread, (n for pair in pairs for n in pair)), map(math.prod, pairs))
 
 
+def look_up(b: Builder, table: Tensor, indices: Tensor) -> Tensor:
+    """Rows of a table. A negative index is an error, where `gather` would count it from the end."""
+    return b.gather(table, b.where(b.apply("less", indices, 0), table.shape[0], indices), 0)
+
+
 def checked_below(b: Builder, numbers: Tensor, count: int) -> Tensor:
     """Whole numbers from data as int32. One outside [0, count) is an error, since each is gathered from a table."""
-    wide = b.cast(numbers, np.int64)
-    return b.gather(b.arange(count), b.where(b.apply("less", wide, 0), count, wide), 0)
+    return look_up(b, b.arange(count), b.cast(numbers, np.int64))
 
 
 def reverse_sequences(b: Builder, x: Tensor, lengths: Tensor, time_axis: int, batch_axis: int) -> Tensor:

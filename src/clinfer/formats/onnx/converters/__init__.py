@@ -22,6 +22,7 @@ from clinfer.formats.onnx.converters import (
     signals,
 )
 from clinfer.formats.onnx.converters.base import Converter
+from clinfer.formats.onnx.converters.microsoft_support import guarded
 
 __all__ = ["CONVERTERS", "NEWEST_OPSET", "TAKES_ANY_CONSTANT", "TAKES_SEQUENCE"]
 
@@ -46,7 +47,7 @@ CONVERTERS: dict[str, Converter] = {
     **shapes.CONVERTERS,
     **signals.CONVERTERS,
     **{
-        f"com.microsoft.{name}": converter
+        f"com.microsoft.{name}": guarded(name, converter)
         for family in (microsoft, microsoft_attention, microsoft_quantized)
         for name, converter in family.CONVERTERS.items()
     },

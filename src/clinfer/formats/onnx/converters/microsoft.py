@@ -1,5 +1,7 @@
 """The fused float operators that ONNX Runtime's optimizer writes into models."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from clinfer.formats.onnx.converters.base import Converter, StageBuilder
@@ -7,23 +9,33 @@ from clinfer.formats.onnx.converters.convolutions import convolve
 from clinfer.formats.onnx.converters.elementwise import ACTIVATIONS
 from clinfer.formats.onnx.converters.norms import layer_norm, rms_norm
 from clinfer.formats.onnx.converters.products import gemm, matrix_product, scaled
+from clinfer.formats.onnx.converters.recurrent import scaled_tanh
+from clinfer.formats.onnx.converters.retired import parametric_softplus
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor, compose
+from clinfer.graph.operators.base import require
 
 EPSILON = 1e-12
+
+_FUSED_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    **ACTIVATIONS,
+    "Sigmoid": lambda b, x: b.apply("sigmoid", x),
+    "Tanh": lambda b, x: b.apply("tanh", x),
+    "Clip": lambda b, x, low, high: b.clip(x, low, high),
+    "ScaledTanh": scaled_tanh,
+    "ParametricSoftplus": parametric_softplus,
+}
 
 
 def plus(b: StageBuilder, x: Tensor, addend: Tensor | None) -> Tensor:
     return x if addend is None else b.add(x, addend)
 
 
-def _activated(b: StageBuilder, node: Node, x: Tensor, *parameters: float) -> Tensor:
-    name = node.get("activation")
-    if name in ("Sigmoid", "Tanh"):
-        return b.apply(name.lower(), x)
-    if name == "Clip":
-        return b.clip(x, *parameters)
-    return x if name is None else node.choice("activation", "", ACTIVATIONS)(b, x, *parameters)
+def _activated(b: StageBuilder, node: Node, x: Tensor, *parameters: float, **named: float) -> Tensor:
+    if "activation" not in node.attrs:
+        return x
+    activation: Callable[..., Tensor] = node.choice("activation", "", _FUSED_ACTIVATIONS)
+    return activation(b, x, *parameters, **named)
 
 
 def _fused_conv(
@@ -33,8 +45,10 @@ def _fused_conv(
 
 
 def _fused_gemm(b: StageBuilder, node: Node, *inputs: Tensor) -> Tensor:
-    names = [name for name in ("activation_alpha", "activation_beta", "activation_gamma") if name in node.attrs]
-    return _activated(b, node, gemm(b, node, *inputs), *(node[name] for name in names))
+    named = {
+        key.removeprefix("activation_"): value for key, value in node.attrs.items() if key.startswith("activation_")
+    }
+    return _activated(b, node, gemm(b, node, *inputs), **named)
 
 
 def _fused_matmul(b: StageBuilder, node: Node, left: Tensor, right: Tensor) -> Tensor:
@@ -77,10 +91,14 @@ def _embed_layer_norm(
     mask: Tensor | None = None,
     positions: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    total = b.add(b.gather(token_table, tokens, 0), b.gather(position_table, positions or b.arange(tokens.shape[1]), 0))
+    places = compose.look_up(b, position_table, positions or b.arange(tokens.shape[1]))
+    total = b.add(compose.look_up(b, token_table, tokens), places)
+    require((segments is None) == (segment_table is None), "it needs both segment_ids and their embedding, or neither")
     if segments is not None and segment_table is not None:
-        total = b.add(total, b.gather(segment_table, segments, 0))
-    lengths = b.full(tokens.shape[:1], 0, np.int32) if mask is None else b.reduce(mask, "sum", [1], keep=False)
+        total = b.add(total, compose.look_up(b, segment_table, segments))
+    lengths = b.full(tokens.shape[:1], 0, np.int32)
+    if mask is not None:
+        lengths = b.reduce(b.cast(b.apply("equal", mask, 1), np.int32), "sum", [1], keep=False)
     return layer_norm(b, node, total, scale, shift, EPSILON)[0], lengths, total
 
 

@@ -1,23 +1,18 @@
 """The attention operators that ONNX Runtime's optimizer and model builder write into models."""
 
+import math
+
 import numpy as np
 
-from clinfer.errors import UnsupportedError
+from clinfer.errors import ModelError, UnsupportedError
 from clinfer.formats.onnx.converters.attention import as_bias, attend, band, join_heads, rotate, split_heads
 from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.converters.microsoft import plus
 from clinfer.formats.onnx.converters.microsoft_quantized import matmul_to_float
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor
-from clinfer.graph.compose import pieces, stack
-
-
-def _refuse(node: Node, attributes: tuple[str, ...], further_inputs: tuple[Tensor | None, ...]) -> None:
-    for name in attributes:
-        if node.get(name, 0) not in (0, -1):
-            raise UnsupportedError(f"its attribute {name} is not supported")
-    if any(further_inputs):
-        raise UnsupportedError(f"only its first {len(node.inputs) - len(further_inputs)} inputs are supported")
+from clinfer.graph.compose import checked_below, look_up, pieces, stack
+from clinfer.graph.operators.base import require
 
 
 def _visible_keys(b: StageBuilder, mask: Tensor, batch: int, keys: int) -> Tensor:
@@ -34,15 +29,26 @@ def _visible_keys(b: StageBuilder, mask: Tensor, batch: int, keys: int) -> Tenso
 
 
 def _masked(
-    b: StageBuilder, node: Node, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None
+    b: StageBuilder,
+    node: Node,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    past: int,
 ) -> Tensor:
+    """The first query's place follows the `past` cached keys, however many new keys there are."""
     queries, keys = query.shape[2], key.shape[2]
     biases = [] if bias is None else [bias]
     if mask is not None:
         forbidden = max(node.get("mask_filter_value", -10000.0), float(np.finfo(query.dtype).min))
         biases.append(as_bias(b, _visible_keys(b, mask, query.shape[0], keys), query, forbidden))
     if node.get("unidirectional"):
-        biases.append(as_bias(b, band(b, queries, keys, keys - queries, -1, 0), query))
+        visible = band(b, queries, keys, past, -1, 0)
+        if keys > past + queries:  # ONNX Runtime hides nothing from the last query.
+            visible = b.apply("or", visible, b.apply("equal", b.arange(queries, 2, 4), queries - 1))
+        biases.append(as_bias(b, visible, query))
     return join_heads(b, attend(b, node, query, key, value, biases)[0])
 
 
@@ -54,7 +60,7 @@ def _self_attention(
     if past is not None:
         key, value = (b.concat([b.gather(past, b.constant(at), 0), new], 2) for at, new in enumerate([key, value]))
     present = stack(b, [key, value], 0) if node.wants(1) else None
-    return _masked(b, node, query, key, value, mask, bias), present
+    return _masked(b, node, query, key, value, mask, bias, key.shape[2] - query.shape[2]), present
 
 
 def _attention(
@@ -66,14 +72,11 @@ def _attention(
     mask: Tensor | None = None,
     past: Tensor | None = None,
     attention_bias: Tensor | None = None,
-    *further: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    _refuse(node, ("do_rotary", "past_present_share_buffer"), further)
     return _self_attention(b, node, plus(b, b.matmul(x, weights), bias), mask, past, attention_bias)
 
 
 def _quantized_attention(b: StageBuilder, node: Node, *inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-    _refuse(node, ("do_rotary", "past_present_share_buffer"), ())
     x, weights, bias, x_scale, weights_scale = inputs[:5]
     mask, x_zero, weights_zero, past, *_ = *inputs[5:], None, None, None, None
     projected = matmul_to_float(b, node, x, weights, x_scale, weights_scale, x_zero, weights_zero, bias)
@@ -91,9 +94,7 @@ def _multi_head_attention(
     attention_bias: Tensor | None = None,
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
-    *further: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    _refuse(node, (), further)
     if key is None or value is None:  # packed as [batch, positions, heads, 2 or 3, depth]
         packed = key or query
         parts = [b.reshape(part, (*packed.shape[:2], -1)) for part in pieces(b, packed, 3, [1] * packed.shape[3])]
@@ -104,17 +105,31 @@ def _multi_head_attention(
         x if x.rank == 4 else split_heads(b, plus(b, x, each), node["num_heads"])
         for x, each in zip((query, key, value), biases, strict=True)
     )
+    require((past_key is None) == (past_value is None), "it needs both past_key and past_value, or neither")
+    past = 0
     if past_key is not None and past_value is not None:
-        key, value = b.concat([past_key, key], 2), b.concat([past_value, value], 2)
-    return _masked(b, node, query, key, value, mask, attention_bias), key, value
+        key, value, past = b.concat([past_key, key], 2), b.concat([past_value, value], 2), past_key.shape[2]
+    return _masked(b, node, query, key, value, mask, attention_bias, past), key, value
 
 
-def _cached(b: StageBuilder, past: Tensor | None, new: Tensor, places: Tensor, total: int) -> Tensor:
-    """The cache, grown to `total` positions if it is shorter, with the new entries at their places."""
+def _cached(b: StageBuilder, past: Tensor | None, new: Tensor, start: Tensor, total: int) -> Tensor:
+    """The cache, grown to `total` positions if it is shorter: the old entries up to `start`, the new ones, zeros."""
     if past is None:
+        require(new.shape[2] == total, "a total length of {} needs a cache of the past", total)
         return new
     grown = b.pad(past, [(0, 0), (0, 0), (0, max(total - past.shape[2], 0)), (0, 0)])
-    return b.scatter(grown, b.broadcast(places, new.shape), new, 2)
+    kept = b.where(b.apply("less", b.arange(grown.shape[2], 2, 4), start), grown, 0)
+    return b.scatter(kept, b.broadcast(b.add(start, b.arange(new.shape[2], 2, 4)), new.shape), new, 2)
+
+
+def _following(b: StageBuilder, positions: Tensor, count: int) -> Tensor:
+    """[1, count] positions that count up from the first of those given."""
+    return b.add(b.cast(b.slice_axis(b.reshape(positions, [-1]), 0, 0, 1), np.int32), b.arange(count, 1, 2))
+
+
+def _leading(b: StageBuilder, x: Tensor, *shape: int) -> Tensor:
+    """The first elements in memory. ONNX Runtime reads so a table whose rows are longer than it needs."""
+    return b.reshape(b.slice_axis(b.reshape(x, [-1]), 0, 0, math.prod(shape)), shape)
 
 
 def _group_query_attention(
@@ -131,22 +146,30 @@ def _group_query_attention(
     sin: Tensor | None = None,
     positions: Tensor | None = None,
     attention_bias: Tensor | None = None,
-    *further: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    _refuse(node, ("smooth_softmax", "qk_output", "kv_cache_bit_width", "sliding_window_cache"), further)
     heads, shared, (batch, count, _) = node["num_heads"], node["kv_num_heads"], query.shape
     if key is None or value is None:
         query, key, value = pieces(b, split_heads(b, query, heads + 2 * shared), 1, [heads, shared, shared])
     else:
         query, key, value = split_heads(b, query, heads), split_heads(b, key, shared), split_heads(b, value, shared)
     (total,), ends = b.ints(total_length), b.add(b.along(last_places, 0, 4), 1)
-    offset = b.full((batch, 1, 1, 1), 0, np.int32) if total == count else b.sub(ends, count)
-    places = b.add(offset, b.arange(count, 2, 4))
-    if node.get("do_rotary") and cos is not None and sin is not None:
-        cos, sin = (b.gather(table, positions or b.reshape(places, (batch, count)), 0) for table in (cos, sin))
-        query, key = (rotate(b, each, cos, sin, node.get("rotary_interleaved", 0)) for each in (query, key))
-    key, value = _cached(b, past_key, key, places, total), _cached(b, past_value, value, places, total)
+    require(key.shape[2] in (0, count), "it has {} queries and {} new keys", count, key.shape[2])
+    require((past_key is None) == (past_value is None), "it needs both past_key and past_value, or neither")
+    prompt, room = total == count, 0 if past_key is None else past_key.shape[2]
+    offset = b.full((batch, 1, 1, 1), 0, np.int32) if prompt else checked_below(b, b.sub(ends, count), room + 1)
+    if node.get("do_rotary"):
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs cos_cache and sin_cache")
+        if positions is None:
+            positions = b.add(b.reshape(offset, (batch, 1)), b.arange(count, 1, 2))
+        else:
+            positions = _following(b, positions, count) if prompt else _leading(b, positions, batch, count)
+        turns = look_up(b, cos, positions), look_up(b, sin, positions), node.get("rotary_interleaved", 0)
+        query, key = rotate(b, query, *turns), rotate(b, key, *turns) if key.size else key
+    start = offset if key.shape[2] else ends  # With no new keys the cache is another layer's, which has filled it.
+    key, value = _cached(b, past_key, key, start, total), _cached(b, past_value, value, start, total)
     window, keys = node.get("local_window_size", -1), key.shape[2]
+    require(window < 0 or (window > 0 and node.get("causal", 1)), "its local_window_size cannot be {}", window)
     visible = b.apply("less", b.arange(keys, 3, 4), ends)
     if node.get("causal", 1):
         visible = b.apply("and", visible, band(b, count, keys, offset, max(window - 1, -1), 0))
@@ -157,12 +180,12 @@ def _group_query_attention(
 
 
 def _rotary_embedding(b: StageBuilder, node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    _refuse(node, ("is_packed_batching",), ())
     heads = x if x.rank == 4 else split_heads(b, x, node.get("num_heads") or x.shape[2] // (2 * cos.shape[1]))
     if positions.size == 1:  # the first position, which the others follow
-        positions = b.add(b.cast(b.reshape(positions, ()), np.int32), b.arange(heads.shape[2], 1, 2))
-    cos, sin = b.gather(cos, positions, 0), b.gather(sin, positions, 0)
-    y = rotate(b, heads, cos, sin, node.get("interleaved", 0), node.get("rotary_embedding_dim", 0))
+        positions = _following(b, positions, heads.shape[2])
+    pairs = node.get("rotary_embedding_dim", 0) // 2 or cos.shape[1]
+    cos, sin = (look_up(b, _leading(b, table, table.shape[0], pairs), positions) for table in (cos, sin))
+    y = rotate(b, heads, cos, sin, node.get("interleaved", 0))
     return y if x.rank == 4 else join_heads(b, y)
 
 

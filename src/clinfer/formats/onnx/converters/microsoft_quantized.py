@@ -1,5 +1,6 @@
 """The operators that ONNX Runtime's quantizer writes into models."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -25,6 +26,7 @@ from clinfer.formats.onnx.converters.recurrent import recur
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor, compose
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.operators.base import require
 
 
 def _in_floats(function: Callable[..., Tensor], count: int = 1) -> Converter:
@@ -69,9 +71,8 @@ def _gemm(b: StageBuilder, node: Node, *inputs: Tensor) -> Tensor:
     matrix = centred(b, weights, spread(b, weights_zero, weights, 0 if node.get("transB") else 1))
     total = b.wide(plus(b, matrix_product(b, node, centred(b, x, x_zero), matrix), bias))
     factor = b.mul(scaled(b, x_scale, node.get("alpha", 1)), weights_scale)
-    if scale is None or zero is None:
-        return b.mul(total, factor)
-    return saturate(b, b.mul(total, b.div(factor, scale)), zero, zero.dtype)
+    y = b.mul(total, factor if scale is None else b.div(factor, scale))
+    return y if zero is None else saturate(b, y, zero, zero.dtype)
 
 
 def matmul_to_float(
@@ -123,9 +124,9 @@ def _matmul_bits(
     bias: Tensor | None = None,
 ) -> Tensor:
     """The weights are expanded to floats once, when they are packed for the device."""
-    if node.get("weight_prepacked"):
-        raise UnsupportedError("its weights are packed for one of ONNX Runtime's own kernels")
     bits, depth, columns, block = node.get("bits", 4), node["K"], node["N"], node["block_size"]
+    if not packed.size:  # A projection that is left out, such as an absent adapter's.
+        return plus(b, b.full((*x.shape[:-1], columns), 0, x.dtype), bias)
     steps = b.slice_axis(_unpacked(b, b.reshape(packed, (columns, -1)), bits), 1, 0, depth)
     blocks = order or b.div(b.arange(depth), block)
     zero = b.constant(2 ** (bits - 1), np.uint8)
@@ -139,12 +140,20 @@ def _matmul_bits(
 def _gather_blocks(
     b: StageBuilder, node: Node, table: Tensor, indices: Tensor, scales: Tensor, zeros: Tensor | None = None
 ) -> Tensor:
-    axis, block, bits = node.get("quantize_axis", 1), node.get("block_size", 128), node.get("bits", 4)
+    """A block size of 0 makes the axis one block. An index out of range gives zeros."""
+    axis, bits = normal_axis(node.get("quantize_axis", 1), table.rank), node.get("bits", 4)
     if table.dtype == np.uint8:
+        require(axis == table.rank - 1, "numbers that are packed in bytes must be quantized along the last axis")
         table = _unpacked(b, table, bits)
         zeros = b.constant(2 ** (bits - 1), np.uint8) if zeros is None else _unpacked(b, zeros, bits)
+    block = node.get("block_size", 128) or table.shape[axis]
     scale, zero = spread(b, scales, table, axis, block), zeros and spread(b, b.wide(zeros), table, axis, block)
-    return b.gather(b.cast(dequantize(b, table, scale, zero), scales.dtype), indices, node.get("gather_axis", 0))
+    along = normal_axis(node.get("gather_axis", 0), table.rank)
+    inside = b.apply(
+        "and", b.apply("less_equal", -table.shape[along], indices), b.apply("less", indices, table.shape[along])
+    )
+    y = b.gather(b.cast(dequantize(b, table, scale, zero), scales.dtype), b.where(inside, indices, 0), along)
+    return b.where(b.reshape(inside, (*inside.shape, *[1] * (table.rank - 1 - along))), y, 0)
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -155,7 +164,7 @@ CONVERTERS: dict[str, Converter] = {
     "QLinearSigmoid": _in_floats(lambda b, node, x: b.apply("sigmoid", x)),
     "QLinearLeakyRelu": _in_floats(lambda b, node, x: compose.leaky_relu(b, x, node.get("alpha", 0.01))),
     "QLinearSoftmax": _in_floats(_softmax),
-    "QLinearAveragePool": _in_floats(_either_layout(average)),
+    "QLinearAveragePool": _in_floats(_either_layout(functools.partial(average, count_overhang=True))),
     "QLinearGlobalAveragePool": _in_floats(_either_layout(lambda b, node, x: compose.mean(b, x, range(2, x.rank)))),
     "QLinearConcat": _concat,
     "QLinearWhere": _where,

@@ -55,10 +55,11 @@ def _max_places(b: StageBuilder, node: Node, x: Tensor, maxima: Tensor, window: 
     return b.cast(found, np.int64)
 
 
-def average(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
+def average(b: StageBuilder, node: Node, x: Tensor, count_overhang: bool = False) -> Tensor:
     window = window_of(node, x.shape[2:], node["kernel_shape"])
-    counted = window.pads if node.get("count_include_pad") else None
-    y = average_pool(b, b.move_axis(x, 1, -1), *_with_overhang(node, window, x.shape[2:]), counted)
+    whole = _with_overhang(node, window, x.shape[2:])
+    counted = (whole if count_overhang else window).pads if node.get("count_include_pad") else None
+    y = average_pool(b, b.move_axis(x, 1, -1), *whole, counted)
     return b.move_axis(y, -1, 1)
 
 

@@ -12,8 +12,8 @@ def _image_scaler(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
     return b.add(b.mul(x, node.get("scale", 1.0)), b.along(b.constant(node.get("bias", 0), x.dtype), 1, x.rank))
 
 
-def _parametric_softplus(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
-    return b.mul(ACTIVATIONS["Softplus"](b, b.mul(x, node["beta"])), node["alpha"])
+def parametric_softplus(b: StageBuilder, x: Tensor, alpha: float, beta: float) -> Tensor:
+    return b.mul(ACTIVATIONS["Softplus"](b, b.mul(x, beta)), alpha)
 
 
 def _crop(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ CONVERTERS: dict[str, Converter] = {
     "ScaledTanh": lambda b, node, x: scaled_tanh(b, x, **node.attrs),
     "Scale": lambda b, node, x: b.mul(x, node.get("scale", 1.0)),
     "ImageScaler": _image_scaler,
-    "ParametricSoftplus": _parametric_softplus,
+    "ParametricSoftplus": lambda b, node, x: parametric_softplus(b, x, node["alpha"], node["beta"]),
     "Crop": _crop,
     "DynamicSlice": shapes.CONVERTERS["Slice"],
 }
