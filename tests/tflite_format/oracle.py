@@ -13,9 +13,9 @@ SHARED = Path(__file__).resolve().parents[3] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the folder ../shared")
 
 
-def litert(model, feeds, optimized=False):
+def litert(model, feeds, optimized=False, resolver=None):
     """The outputs in order. `feeds` is in the order of the inputs."""
-    resolver = OpResolverType.BUILTIN if optimized else OpResolverType.BUILTIN_REF
+    resolver = resolver or (OpResolverType.BUILTIN if optimized else OpResolverType.BUILTIN_REF)
     interpreter = Interpreter(model_content=model, experimental_op_resolver_type=resolver)
     inputs = list(zip(interpreter.get_input_details(), feeds.values(), strict=True))
     for details, array in inputs:

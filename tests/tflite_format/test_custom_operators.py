@@ -20,6 +20,28 @@ def test_transposed_convolution_with_bias(run, padding, size, extents):
     Case("Convolution2DTransposeBias", operands, settings, shape=(1, *extents, 2), optimized=True).check(run)
 
 
+@pytest.mark.parametrize("padding", [SAME, VALID])
+@pytest.mark.parametrize(
+    ("window", "strides"), [((2, 2), (2, 2)), ((3, 4), (2, 2)), ((5, 2), (3, 1)), ((1, 2), (2, 3))]
+)
+def test_transposed_convolution_crops_as_mediapipe_does(run, padding, window, strides):
+    operands = [data(2, 5, 7, 3), data(2, *window, 3), data(2)]
+    model, feeds = Case("Convolution2DTransposeBias", operands, struct.pack("<3i", padding, *strides[::-1])).build()
+    x, kernel, bias = feeds.values()
+    last = np.array(x.shape[1:3]) - 1
+    whole = np.zeros((2, *(last * strides + window), 2)) + bias
+    for row, column in np.ndindex(x.shape[1:3]):
+        top, left = row * strides[0], column * strides[1]
+        whole[:, top : top + window[0], left : left + window[1]] += np.einsum(
+            "bc,oyxc->byxo", x[:, row, column], kernel
+        )
+    cropped = np.maximum(window - last % strides - 1, 0) * (padding == SAME)
+    (top, left), (height, width) = cropped // 2, whole.shape[1:3] - cropped
+    if (padding, window) == (SAME, (2, 2)):
+        assert height == 9
+    assert_same(run(model, feeds), [whole[:, top : top + height, left : left + width].astype(np.float32)])
+
+
 def test_pooling_remembers_the_first_maximum(run):
     x = np.random.default_rng(0).integers(-4, 0, (2, 5, 7, 3)).astype(np.float32)
     settings = pool_struct(SAME, (2, 3), (3, 4))

@@ -5,6 +5,7 @@ import struct
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import OpResolverType
 from tflite_format.oracle import SHARED, assert_same, litert, needs_shared
 from tflite_format.writer import ModelWriter, Type, options
 
@@ -90,20 +91,23 @@ def test_weights_of_four_bits(run):
     assert_same(run(model, {"x": X}), litert(model, {"x": X}))
 
 
-def test_weights_quantized_in_blocks(run):
-    rng = np.random.default_rng(3)
-    steps, scales = rng.integers(-8, 8, (6, 8)), rng.uniform(0.1, 1, (6, 2)).astype(np.float16)
-    packed = (steps[:, ::2] & 15 | (steps[:, 1::2] & 15) << 4).astype(np.uint8)
-
-    def make_weights(graph):
-        blocks = schema.BlockwiseQuantizationT(scales=graph.constant(scales), zeroPoints=-1, blockSize=4)
-        parameters = schema.QuantizationParametersT(
-            detailsType=schema.QuantizationDetails.BlockwiseQuantization, details=blocks
-        )
-        return graph.constant(packed, Type(stored_as="INT4"), steps.shape, quantization=parameters)
-
-    expected = X @ (steps.astype(np.float32) * scales.repeat(4, 1)).T
-    assert_same(run(with_weights(make_weights).bytes(), {"x": X}), [expected])
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_weights_quantized_in_blocks(run, asymmetric):
+    rng, model = np.random.default_rng(3), ModelWriter()
+    graph, feeds = model.main, {"x": rng.standard_normal((3, 64)).astype(np.float32)}
+    scales = graph.constant(rng.uniform(0.1, 1, (8, 2)).astype(np.float16))
+    parameters = schema.QuantizationParametersT(
+        detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+        details=schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=32),
+    )
+    packed = graph.constant(
+        rng.integers(0, 256, 256, np.uint8), Type(stored_as="INT4"), (8, 64), quantization=parameters
+    )
+    operands = [graph.input("x", (3, 64)), packed, graph.constant(rng.standard_normal(8).astype(np.float32))]
+    settings = options("FullyConnected", asymmetricQuantizeInputs=asymmetric)
+    graph.output(graph.apply("FULLY_CONNECTED", operands, settings, shape=(3, 8)))
+    expected = litert(model.bytes(), feeds, resolver=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+    assert_same(run(model.bytes(), feeds), expected, tolerance=1e-5)
 
 
 def test_bfloat16_weights(run):

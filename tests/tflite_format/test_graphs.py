@@ -139,3 +139,39 @@ def test_spectra(run, shape, lengths):
     graph.output(*(graph.apply(name, [flat]) for name in ("COMPLEX_ABS", "REAL", "IMAG")))
     feeds = {"x": np.random.default_rng(0).standard_normal(shape).astype(np.float32)}
     assert_same(run(model.bytes(), feeds), litert(model.bytes(), feeds))
+
+
+def test_casts_to_and_from_complex(run):
+    model = ModelWriter()
+    graph = model.main
+    x = graph.input("x", (3, 1, 16))
+    spectrum = graph.apply("RFFT2D", [x, graph.constant([1, 16])], kind=np.complex64)
+    graph.output(*(graph.apply("CAST", [spectrum], kind=kind) for kind in (np.float32, np.int32)))
+    for source in x, spectrum:
+        cast = graph.apply("CAST", [source], kind=np.complex64)
+        graph.output(*(graph.apply(name, [cast]) for name in ("REAL", "IMAG")))
+    feeds = {"x": np.random.default_rng(0).standard_normal((3, 1, 16)).astype(np.float32)}
+    assert_same(run(model.bytes(), feeds), litert(model.bytes(), feeds))
+
+
+def with_a_result_declared_as_float(operator):
+    model, kind = ModelWriter(), Type(np.uint8, 0.004, 3)
+    graph = model.main
+    x, y = (graph.input(name, (4, 50), kind) for name in "xy")
+    between = graph.apply(operator, [x, y], kind=Type(np.float32, 0.004, 3))
+    if operator == "LESS":
+        graph.output(graph.apply("SELECT", [between, x, y], kind=kind))
+    else:
+        graph.output(graph.apply("ADD", [between, x], kind=Type(np.uint8, 0.009, 1)))
+    return model.bytes(), dict(zip("xy", np.random.default_rng(0).integers(0, 256, (2, 4, 50), np.uint8), strict=True))
+
+
+@pytest.mark.parametrize("operator", ["ADD", "SUB", "MAXIMUM", "LESS"])
+def test_a_result_takes_the_type_that_litert_gives_it(run, operator):
+    model, feeds = with_a_result_declared_as_float(operator)
+    assert_same(run(model, feeds), litert(model, feeds))
+
+
+def test_a_wrong_declared_type_is_named(run):
+    with pytest.raises(ModelError, match="it is quantized, but the file declares tensor 't2' as float32"):
+        run(*with_a_result_declared_as_float("MUL"))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from ai_edge_litert.schema_py_generated import ActivationFunctionType as Activation
 from ai_edge_litert.schema_py_generated import Padding, TensorType
-from tflite_format.oracle import Case, assert_same, data, given, litert, state, weights
-from tflite_format.writer import ModelWriter, Type, options
+from tflite_format.oracle import Case, data, given, state, weights
+from tflite_format.writer import Type, options
 
 SAME, VALID = Padding.SAME, Padding.VALID
 RELU6 = {"fusedActivationFunction": Activation.RELU6}
@@ -220,21 +220,3 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_matches_litert(case, run):
     case.check(run)
-
-
-def test_integer_lstm_is_within_two_steps(run):
-    model, rng = ModelWriter(), np.random.default_rng(0)
-    graph, x, weight, hidden = model.main, Type(np.int8, 0.02, 5), Type(np.int8, 0.005), Type(np.int8, 1 / 128)
-
-    def gates(operand):
-        return [graph.constant(operand.array(rng), operand.kind) for _ in range(4)]
-
-    operands = [graph.input("x", (2, 3, 5), x), *gates(filters(4, 5, kind=weight)), *gates(filters(4, 4, kind=weight))]
-    operands += [None, None, None, *gates(biases(4, x, weight)), None, None]
-    operands += [graph.tensor(kind, (2, 4), isVariable=True) for kind in (hidden, Type(np.int16, 2**-11))]
-    intermediates = [graph.tensor(kind, (0,)) for kind in (*[Type(np.int16, 2**-12)] * 4, hidden)]
-    settings = options("UnidirectionalSequenceLSTM", fusedActivationFunction=Activation.TANH, cellClip=10.0)
-    graph.output(graph.tensor(hidden))
-    graph.operator("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, graph.table.outputs, settings, intermediates)
-    feeds = {"x": data(2, 3, 5, kind=x).array(rng)}
-    assert_same(run(model.bytes(), feeds), litert(model.bytes(), feeds), tolerance=2)

@@ -101,6 +101,8 @@ Converter = Callable[[Node], Tensor | Sequence[Tensor]]
 
 
 def _quantization(slot: Slot) -> Quantization:
+    if slot.dtype.kind == "f":
+        raise ModelError(f"it is quantized, but the file declares tensor {slot.name!r} as {slot.dtype}")
     if slot.quantization is None:
         raise ModelError(f"tensor {slot.name!r} is {slot.dtype} but has no quantization")
     return slot.quantization

@@ -12,9 +12,10 @@ from clinfer.formats.files import Bytes
 from clinfer.formats.tflite.fields import text, vector
 from clinfer.formats.tflite.options import read_options
 from clinfer.formats.tflite.outline import BUFFER_DATA, read_outline
+from clinfer.formats.tflite.result_types import overriding_type
 from clinfer.formats.tflite.structure import Entry, Operator, Slot, Subgraph
 from clinfer.formats.tflite.subgraphs import COMPOSITE, assembled
-from clinfer.formats.tflite.tensors import as_signed, read_slot, without_blocks
+from clinfer.formats.tflite.tensors import as_signed, read_slot, retype, without_blocks
 from clinfer.graph import Layer
 from clinfer.graph.limits import MAX_NESTING, MAX_NODES, MAX_OPERANDS, MAX_REREAD, within
 from clinfer.graph.operators.base import require
@@ -138,6 +139,8 @@ class _Reader:
         name = self._operator_names[table.OpcodeIndex()]
         inputs = tuple(None if each == -1 else self._slot(path[-1], each) for each in self._indices(table, "Inputs"))
         outputs = tuple(self._slot(path[-1], each) for each in self._indices(table, "Outputs"))
+        if outputs and (dtype := overriding_type(name, inputs, outputs[0])) is not None:
+            retype(outputs[0], self._model.Subgraphs(path[-1]).Tensors(table.Outputs(0)), dtype)
         if name.endswith(_HYBRID_KINDS) and outputs and outputs[0].dtype == np.float32:
             inputs = tuple(slot and as_signed(slot) for slot in inputs)
         options = read_options(table, name)
@@ -146,7 +149,9 @@ class _Reader:
         )
         subgraphs = tuple(self._subgraph(options.get(field, 0), path) for field in _SUBGRAPH_OPTIONS.get(name, ()))
         # Operators have no names of their own.
-        return Operator(Layer(outputs[0].name if outputs else name, name), inputs, outputs, options, subgraphs)
+        layer = Layer(outputs[0].name if outputs else name, name)
+        inner = self._indices(table, "Intermediates") if name.endswith("LSTM") else ()
+        return Operator(layer, inputs, outputs, options, subgraphs, tuple(self._slot(path[-1], each) for each in inner))
 
     def _slot(self, subgraph: int, index: int) -> Slot:
         if (subgraph, index) not in self._slots:

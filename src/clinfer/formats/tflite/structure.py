@@ -22,6 +22,8 @@ class Slot:
     is_state: bool = False
     """A recurrent layer's. It is a constant here, as every run starts from rest."""
     is_complex: bool = False
+    in_blocks: bool = False
+    """Weights that were stored with a scale for each block, and are floats here."""
     unsupported: str | None = None
     """Why no layer can use it."""
 
@@ -34,6 +36,8 @@ class Operator:
     options: Mapping[str, Any]
     """Under the schema's names, or a custom operator's own."""
     subgraphs: tuple[Subgraph, ...] = ()
+    intermediates: tuple[Slot, ...] = ()
+    """Tensors inside an integer LSTM, of which only the quantization counts."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,7 +83,14 @@ def without_blocks(slot: Slot, table: Any, slot_at: Callable[[int], Slot]) -> Sl
     steps = b.cast(b.reshape(b.constant(slot.constant), (count, size)), np.float32)
     steps = b.sub(steps, per_block(zero_points_at)) if zero_points_at >= 0 else steps
     real = b.reshape(b.mul(steps, per_block(scales_at)), slot.shape)
-    return replace(slot, dtype=real.dtype, constant=real.constant, unsupported=None)
+    return replace(slot, dtype=real.dtype, constant=real.constant, in_blocks=True, unsupported=None)
+
+
+def retype(slot: Slot, table: Any, dtype: DType) -> None:
+    """Gives a result another type than the file declares, and the quantization that the file holds for it."""
+    parameters = table.Quantization()
+    slot.dtype = dtype
+    slot.quantization = _quantization(parameters, slot.shape) if parameters and dtype.kind in "iu" else None
 
 
 def as_signed(slot: Slot) -> Slot:

@@ -1,4 +1,4 @@
-"""Changes of type and of quantization."""
+"""Changes of type and of quantization. CAST is in `spectral`, as it takes complex numbers."""
 
 import math
 
@@ -50,7 +50,6 @@ def _bitcast(node: Node) -> Tensor:
 
 
 CONVERTERS: dict[str, Converter] = {
-    "CAST": lambda node: node.b.cast(node[0], node.output.dtype),
     "BITCAST": _bitcast,
     "QUANTIZE": _quantize,
     "DEQUANTIZE": _dequantize,

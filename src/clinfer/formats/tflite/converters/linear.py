@@ -70,9 +70,8 @@ def _is_hybrid(node: Node, channel_axis: int, data: int = 0) -> bool:
     return node[data].dtype == np.float32 and node.is_quantized(1) and _scales_by_channel(node, channel_axis)
 
 
-def _hybrid(node: Node, product: Product, x: Tensor, axes: Sequence[int], asymmetric: bool, bias: int = 2) -> Tensor:
-    """Float data and integer weights. As in LiteRT, the data is quantized on the fly, to its range over `axes`."""
-    b = node.b
+def _quantized_on_the_fly(b: Builder, x: Tensor, axes: Sequence[int], asymmetric: bool) -> tuple[Tensor, Tensor]:
+    """Steps from the zero point, still as floats, and their scale: 8 bits for the range of `x` over `axes`."""
     if asymmetric:
         low, high = b.apply("min", b.reduce(x, "min", axes), 0), b.apply("max", b.reduce(x, "max", axes), 0)
         span = b.sub(high, low)
@@ -84,6 +83,13 @@ def _hybrid(node: Node, product: Product, x: Tensor, axes: Sequence[int], asymme
         reach = b.where(b.apply("equal", reach, 0), 1, reach)
         scale = b.div(reach, 127)
         steps = b.clip(b.apply("round_away", b.mul(x, b.div(127, reach))), -127, 127)
+    return steps, scale
+
+
+def _hybrid(node: Node, product: Product, x: Tensor, axes: Sequence[int], asymmetric: bool, bias: int = 2) -> Tensor:
+    """Float data and integer weights. As in LiteRT, the data is quantized on the fly."""
+    b = node.b
+    steps, scale = _quantized_on_the_fly(b, x, axes, asymmetric)
     total = product(b.cast(steps, np.int32), node.steps(1))
     scale = b.mul(scale, b.constant(along_axis(node.quantization(1).scales, 0, 1), np.float32))
     return finish(node, _biased(node, b.mul(b.cast(total, np.float32), scale), bias))
@@ -145,11 +151,19 @@ def _conv_3d_transpose(node: Node) -> Tensor:
 
 
 def _transpose_conv_bias(node: Node) -> Tensor:
-    """MediaPipe's, which has no output shape among its inputs."""
-    same = node.option("Padding") == Padding.SAME
-    axes = zip(node[0].shape[1:3], node[1].shape[1:3], _strides_and_dilations(node, "HW")[0], strict=True)
-    extents = [extent * stride if same else (extent - 1) * stride + size for extent, size, stride in axes]
-    return _layer(node, _transposed(node, "HW", (1, 2, 3, 0), extents))
+    """MediaPipe's. Its SAME crops by what a convolution would pad the *input* with: 5 grows to 9 at a stride of 2."""
+    b, (strides, dilations) = node.b, _strides_and_dilations(node, "HW")
+    require(node[0].rank == node[1].rank == 4, "weights {} do not fit an input of {}", node[1].shape, node[0].shape)
+    given, window = node[0].shape[1:3], node[1].shape[1:3]
+    pads = window_pads(node.option("Padding"), given, window, strides, dilations)
+    axes = zip(given, window, strides, pads, strict=True)
+    extents = [(extent - 1) * stride + size - sum(pad) for extent, size, stride, pad in axes]
+
+    def product(x: Tensor, weights: Tensor) -> Tensor:
+        weights = b.transpose(weights, (1, 2, 3, 0))
+        return windows.conv_transpose(b, x, weights, strides, dilations, [pad[0] for pad in pads], extents)
+
+    return _layer(node, product)
 
 
 def _fully_connected(node: Node) -> Tensor:
@@ -165,6 +179,9 @@ def _fully_connected(node: Node) -> Tensor:
 
     if _is_hybrid(node, 0):
         return _hybrid(node, product, b.reshape(node[0], shape), [-1], node.option("AsymmetricQuantizeInputs"))
+    if node.slot(1).in_blocks and node[0].dtype == np.float32:  # LiteRT quantizes the data here too.
+        rounded = b.mul(*_quantized_on_the_fly(b, b.reshape(node[0], shape), [-1], asymmetric=True))
+        return finish(node, _biased(node, product(rounded, node[1]), 2))
     return _layer(node, product, rounding=rescale_once)
 
 

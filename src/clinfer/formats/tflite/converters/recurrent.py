@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled over time. Quantized ones are worked out in floats."""
+"""Recurrent layers, unrolled over time. Quantized ones other than the 8-bit LSTM are worked out in floats."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,6 +6,8 @@ from tflite import LSTMKernelType
 
 from clinfer.errors import UnsupportedError
 from clinfer.formats.tflite.activation import activate
+from clinfer.formats.tflite.converters import lstm_inputs as at
+from clinfer.formats.tflite.converters.integer_lstm import IntegerLstm, is_integer_lstm
 from clinfer.formats.tflite.node import Converter, Node
 from clinfer.graph import Tensor, compose
 from clinfer.graph.limits import MAX_STEPS, within
@@ -13,10 +15,6 @@ from clinfer.graph.operators.base import require
 
 Cell = Callable[[Tensor], Tensor]
 """Takes one step's share of the projected input and gives its output. It keeps its own state."""
-
-# Where an LSTM's inputs are. Gates come in the order input, forget, cell, output.
-_INPUT_WEIGHTS, _STATE_WEIGHTS, _BIASES, _PROJECTION, _STATE, _NORM_WEIGHTS = 1, 5, 12, 16, 18, 20
-_PEEPHOLES = {0: 9, 1: 10, 3: 11}
 
 
 def _times(node: Node, x: Tensor, weights: Tensor) -> Tensor:
@@ -40,18 +38,20 @@ def _initial(node: Node, index: int, width: int) -> Tensor:
     return node.b.full((1, width), 0, "float32") if node.slot(index).is_state else node.real(index)
 
 
-def _lstm(node: Node, shift: int = 0, state: int = _STATE, norms: bool = True, backward: bool = False) -> Tensor:
+def _lstm(node: Node, shift: int = 0, state: int = at.STATE, norms: bool = True, backward: bool = False) -> Tensor:
     """`shift` is how much later than usual the weights are among the inputs."""
     if node.option("KernelType") != LSTMKernelType.FULL or node.option("DiagonalRecurrentTensors"):
         raise UnsupportedError("only the full LSTM, with matrices as weights, is supported")
+    if is_integer_lstm(node):
+        return _integer_lstm(node)
     b, activation = node.b, node.option("FusedActivationFunction")
-    gates = range(0 if node.has(shift + _INPUT_WEIGHTS) else 1, 4)  # An absent input gate is 1 − the forget gate.
-    normed = norms and node.has(_NORM_WEIGHTS + 1)
+    gates = range(0 if node.has(shift + at.INPUT_WEIGHTS) else 1, 4)  # An absent input gate is 1 − the forget gate.
+    normed = norms and node.has(at.NORM_WEIGHTS + 1)
 
     def joined(first: int) -> Tensor:
         return b.concat([node.real(shift + first + gate) for gate in gates], 0)
 
-    projected, state_weights = _times(node, node.real(0), joined(_INPUT_WEIGHTS)), joined(_STATE_WEIGHTS)
+    projected, state_weights = _times(node, node.real(0), joined(at.INPUT_WEIGHTS)), joined(at.STATE_WEIGHTS)
     width = state_weights.shape[0] // len(gates)
     output, memory = _initial(node, state, state_weights.shape[1]), _initial(node, state + 1, width)
 
@@ -60,12 +60,12 @@ def _lstm(node: Node, shift: int = 0, state: int = _STATE, norms: bool = True, b
 
     def gate_input(sums: Tensor, gate: int) -> Tensor:
         x = b.slice_axis(sums, -1, gates.index(gate) * width, (gates.index(gate) + 1) * width)
-        if gate in _PEEPHOLES and node.has(shift + _PEEPHOLES[gate]):
-            x = b.add(x, b.mul(memory, node.real(shift + _PEEPHOLES[gate])))
+        if gate in at.PEEPHOLES and node.has(shift + at.PEEPHOLES[gate]):
+            x = b.add(x, b.mul(memory, node.real(shift + at.PEEPHOLES[gate])))
         if not normed:
             return x
-        scaled = b.mul(compose.standardize(b, x, [-1], 1e-8), node.real(_NORM_WEIGHTS + gate))
-        return b.add(scaled, node.real(_BIASES + gate))
+        scaled = b.mul(compose.standardize(b, x, [-1], 1e-8), node.real(at.NORM_WEIGHTS + gate))
+        return b.add(scaled, node.real(at.BIASES + gate))
 
     def cell(x: Tensor) -> Tensor:
         nonlocal output, memory
@@ -75,14 +75,26 @@ def _lstm(node: Node, shift: int = 0, state: int = _STATE, norms: bool = True, b
         news = activate(b, gate_input(sums, 2), activation)
         memory = clipped(b.add(b.mul(forget, memory), b.mul(admit, news)), "CellClip")
         output = b.mul(b.apply("sigmoid", gate_input(sums, 3)), activate(b, memory, activation))
-        if node.has(shift + _PROJECTION):
-            output = _times(node, output, node.real(shift + _PROJECTION))
-            if node.has(shift + _PROJECTION + 1):
-                output = b.add(output, node.real(shift + _PROJECTION + 1))
+        if node.has(shift + at.PROJECTION):
+            output = _times(node, output, node.real(shift + at.PROJECTION))
+            if node.has(shift + at.PROJECTION + 1):
+                output = b.add(output, node.real(shift + at.PROJECTION + 1))
             output = clipped(output, "ProjClip")
         return output
 
-    return _unrolled(node, projected if normed else b.add(projected, joined(_BIASES)), cell, backward)
+    return _unrolled(node, projected if normed else b.add(projected, joined(at.BIASES)), cell, backward)
+
+
+def _integer_lstm(node: Node) -> Tensor:
+    layer = IntegerLstm(node)
+    output, memory = layer.initial()
+
+    def cell(x: Tensor) -> Tensor:
+        nonlocal output, memory
+        output, memory = layer.step(x, output, memory)
+        return output
+
+    return layer.stored(_unrolled(node, layer.projected(), cell))
 
 
 def _rnn(node: Node, first: int = 1, backward: bool = False) -> Tensor:

@@ -33,6 +33,17 @@ def _complex_abs(node: Node) -> Tensor:
     return b.apply("sqrt", b.add(b.mul(real, real), b.mul(imaginary, imaginary)))
 
 
+def _cast(node: Node) -> Tensor:
+    """A complex number becomes its real part, and a real one gets no imaginary part."""
+    b, from_complex = node.b, node.slot(0).is_complex
+    if not node.output.is_complex:
+        return b.cast(_part(b, node[0], 0) if from_complex else node[0], node.output.dtype)
+    if from_complex:
+        return node[0]
+    real = b.cast(node[0], node.output.dtype)
+    return compose.stack(b, [real, b.full(real.shape, 0, real.dtype)], -1)
+
+
 def _part_by_part(converter: Converter) -> Converter:
     """Lets an operator that only moves elements take complex ones."""
 
@@ -56,6 +67,7 @@ _MOVERS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "STRIDED_SLICE", "S
 
 CONVERTERS: dict[str, Converter] = {
     "RFFT2D": _rfft_2d,
+    "CAST": _cast,
     "REAL": lambda node: _part(node.b, node[0], 0),
     "IMAG": lambda node: _part(node.b, node[0], 1),
     "COMPLEX_ABS": _complex_abs,
