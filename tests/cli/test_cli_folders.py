@@ -164,7 +164,7 @@ def test_labels_name_the_largest_values(cli, identity, start, line_end, end):
     ("contents", "cause"),
     [
         ("\n".join(NAMES[1:]).encode(), "background class"),
-        (b"cat\ndog\n", "has 2 lines, and no output has an axis that long: 'scores' [1, 16]"),
+        (b"cat\ndog\n", "has 2 labels, and no output has an axis that long: 'scores' [1, 16]"),
         ("\n".join(NAMES).encode("utf-16"), "UTF-8"),
         (b"\r\n", "no labels"),
     ],

@@ -138,7 +138,7 @@ def hub(request, tmp_path, monkeypatch):
     """The files of the repository owner/repo, served into a cache laid out in either of the client's ways."""
     files = {}
 
-    def download(repository, name):
+    def download(repository, name, repo_type, revision):
         if repository != "owner/repo" or name not in files:
             raise huggingface_hub.errors.EntryNotFoundError(name)
         blob = tmp_path / request.param / name.replace("/", "-")

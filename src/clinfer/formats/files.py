@@ -161,5 +161,5 @@ def _is_hub_blob(path: Path, folder: Path) -> bool:
     return any(
         path.parent == repository / "blobs" or path.parent.parent == repository.parent / "blobs"
         for repository in repositories
-        if repository.name.startswith("models--")
+        if repository.name.startswith(("models--", "datasets--", "spaces--"))
     )

@@ -25,7 +25,7 @@ from clinfer.progress import Progress
 from clinfer.session import Session
 
 _Output = typer.Option("--output", "-o", help="Save the outputs: a .npz or .npy file, or a folder for many runs.")
-_Labels = typer.Option(help="A text file with the name of a class on each line.", metavar="FILE")
+_Labels = typer.Option(help="The classes' names: lines, indexed lines, JSON, or CSV with a header.", metavar="FILE")
 _Top = typer.Option("--top-k", help="How many of each output's largest values to show.", min=0, metavar="N")
 
 
@@ -144,10 +144,9 @@ def _settle(session: Session, item: Item, outcome: dict[str, Any] | Exception, w
 
 
 def _summaries(session: Session, arrays: Mapping[str, Array], wishes: _Wishes) -> dict[str, Summary]:
-    if wishes.labels:
-        wishes.labels.check_fit(arrays)
+    labels = wishes.labels and wishes.labels.fitted(arrays)
     quantizations = {info.name: info.quantization for info in session.outputs}
-    return {name: summarise(each, quantizations.get(name), wishes.top, wishes.labels) for name, each in arrays.items()}
+    return {name: summarise(each, quantizations.get(name), wishes.top, labels) for name, each in arrays.items()}
 
 
 def _as_json(summaries: Mapping[str, Summary]) -> dict[str, Any]:

@@ -14,15 +14,15 @@ _ONE = 2**15 - 1
 
 
 def _q(value: float, whole_bits: int = 0) -> int:
-    return round(value * 2 ** (15 - whole_bits))
+    return round(math.ldexp(value, 15 - whole_bits))
 
 
 def _times(x: Array, y: Array | int) -> Array:
-    return (x * y + 2**14) >> 15
+    return np.asarray(x * y + 2**14, np.int32) >> 15
 
 
 def _halved(x: Array, count: int) -> Array:
-    return (x + (1 << (count - 1)) - (x < 0)) >> count
+    return np.asarray(x + (1 << (count - 1)) - (x < 0), np.int32) >> count
 
 
 def _every_int16() -> Array:
@@ -50,7 +50,7 @@ def _two_over_one_plus(x: Array) -> Array:
     guess = _times(half, _q(-32 / 17, 2)) + _q(48 / 17, 2)
     for _ in range(3):
         guess = guess + 4 * _times(guess, _q(1, 2) - _times(half, guess))
-    return guess
+    return np.asarray(guess)
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def sigmoid_table() -> Array:
     """Q0 from Q3."""
     x = _every_int16()
     upper = np.minimum(2 * _two_over_one_plus(_exp(-abs(x), 3)), _ONE)
-    return np.select([x > 0, x < 0], [upper, _ONE - upper], _q(1 / 2)).astype(np.int16)
+    return np.asarray(np.select([x > 0, x < 0], [upper, _ONE - upper], _q(1 / 2)), np.int16)
 
 
 @functools.cache
