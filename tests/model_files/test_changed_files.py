@@ -6,12 +6,14 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+from ai_edge_litert.schema_py_generated import BufferT
 from onnx import TensorProto, helper, numpy_helper
 from tflite_format.writer import ModelWriter, options
 
 from clinfer import ModelError, Session
 from clinfer.compat import litert, onnxruntime
-from clinfer.formats import files
+from clinfer.formats import files, load_model
+from clinfer.formats.tflite import outline
 
 OLD, NEW = np.random.default_rng(0).standard_normal((2, 256, 192)).astype(np.float32)
 X = np.random.default_rng(1).standard_normal((70, 256)).astype(np.float32)
@@ -141,6 +143,42 @@ def test_the_litert_drop_in_keeps_the_old_model(changeable):
 def test_loading_leaves_the_weights_in_the_file(tmp_path, form, monkeypatch):
     path, _ = write(tmp_path / "large", form, np.tile(OLD, 8))
     read, counts = os.preadv, []
+    monkeypatch.setattr(outline, "_READ_WHOLE", 0)
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(read(*arguments)) or counts[-1])
-    Session(path, backends=["reference"]).close()
-    assert 0 < sum(counts) < OLD.nbytes
+    with Session(path, backends=["reference"]) as session:
+        assert 0 < sum(counts) < OLD.nbytes
+        assert_old(session.run({"x": X})["y"][:, -192:])
+
+
+@pytest.mark.parametrize("form", ["onnx", "tflite"])
+def test_damage_is_reported_by_path_as_it_is_for_bytes(changeable):
+    """A file is parsed in pieces, and bytes as a whole."""
+    path, rng = changeable[0], np.random.default_rng(2)
+    whole = path.read_bytes()
+
+    def loads(source):
+        try:
+            return len(load_model(source).layers)
+        except ModelError:
+            return None
+
+    outcomes = set()
+    for place in rng.integers(-400, 400, 200):
+        damaged = bytearray(whole)
+        damaged[place] = rng.integers(256)
+        content = bytes(damaged if place % 8 else whole[:place])
+        path.write_bytes(content)
+        outcomes.add(outcome := loads(path))
+        assert outcome == loads(content)
+    assert {None, 1} <= outcomes
+
+
+def test_weights_after_a_large_flatbuffer_are_read_from_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(outline, "_READ_WHOLE", 0)
+    model, start = ModelWriter(), 8192
+    operands = [model.main.input("x", (-1, 256)), model.main.constant(OLD.T), None]
+    model.main.output(model.main.apply("FULLY_CONNECTED", operands, options("FullyConnected"), name="y"))
+    model.table.buffers[1] = BufferT(offset=start, size=OLD.nbytes)
+    (tmp_path / "model").write_bytes(model.bytes().ljust(start, b"\0") + OLD.T.tobytes())
+    assert not any(outline.read_outline(files.open_file(tmp_path / "model", "the model"))[start:])
+    assert_old(Session(tmp_path / "model", backends=["reference"]).run({"x": X})["y"])

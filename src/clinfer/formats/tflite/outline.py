@@ -1,22 +1,24 @@
-"""A TFLite file in memory without its weights, since the schema's accessors need one buffer with true offsets."""
+"""A TFLite file in memory while it is parsed, since the schema's accessors need one buffer with true offsets."""
 
 import contextlib
 import mmap
 import struct
 from collections.abc import Iterator
 
-from clinfer.formats.files import Bytes
+from clinfer.formats.files import Bytes, in_memory
 from clinfer.graph.limits import MAX_NODES
 
+_READ_WHOLE = 32 << 20
+"""Up to this size the weights are read too: a damaged offset that leads into zeros would look like an empty table."""
 _MODEL_BUFFERS = 12
 BUFFER_DATA, _BUFFER_OFFSET, _BUFFER_SIZE = 4, 6, 8
 """Where a table lists these fields."""
 
 
 def read_outline(data: Bytes) -> memoryview:
-    """The pages where weights would lie are never touched, so they take no memory."""
-    if isinstance(data, memoryview):
-        return data
+    """A large file's weights are left as zeros, in pages that take no memory."""
+    if isinstance(data, memoryview) or len(data) <= _READ_WHOLE:
+        return in_memory(data)
     weights: list[tuple[int, int]] = []
     with contextlib.suppress(struct.error):  # Damage is left for the reader to report.
         weights += _weight_ranges(data)
