@@ -1,4 +1,4 @@
-"""Keeps the tests out of the user's cache, and offers each kind of device."""
+"""Keeps the tests out of the user's cache, offers each kind of device, and reports skips."""
 
 import os
 import tempfile
@@ -6,9 +6,28 @@ from pathlib import Path
 
 import platformdirs
 import pytest
+from skips import SkipReport
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail if a test skips for any reason but 'no GPU'")
+    parser.addoption("--cpu-driver", default="cpu", metavar="NAME", help="the device that tests take for the CPU")
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(SkipReport(config.getoption("strict_skips")))
+    move_cache(config)
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("shared"):
+        item.add_marker(pytest.mark.slow)
+        item.add_marker(pytest.mark.skipif(not SHARED.is_dir(), reason="needs the folder ../shared"))
+
+
+def move_cache(config):
     """Programs and tuning results go to a temporary folder. Only fetched models are kept between runs."""
     models = platformdirs.user_cache_path("clinfer") / "models"
     models.mkdir(parents=True, exist_ok=True)
@@ -26,11 +45,11 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session")
-def context_on():
+def context_on(pytestconfig):
     """Gives the one context of "cpu" or "gpu", so that tests share compiled programs. Skips where there is no GPU."""
     from clinfer.opencl import Context, devices
 
-    opened = {}
+    opened, names = {}, {"cpu": pytestconfig.getoption("cpu_driver"), "gpu": "gpu"}
 
     def open_once(kind):
         if kind == "gpu" and not any(device.kind == "gpu" for device in devices()):
@@ -38,7 +57,7 @@ def context_on():
         if kind not in opened:
             # Under Oclgrind's wrapper its simulator is the only device.
             simulated = all(device.is_simulator for device in devices())
-            opened[kind] = Context(0 if simulated else kind, cache=None)
+            opened[kind] = Context(0 if simulated else names[kind], cache=None)
         return opened[kind]
 
     yield open_once

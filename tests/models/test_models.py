@@ -6,14 +6,12 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from architectures import ARCHITECTURES
 from core.onnx_sketch import oracle
-from models import MODELS, SHARED_MODELS
+from models import MODELS
 
 from clinfer import Session
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 FROM_SHARED = ("resnet8", "vww", "kws", "anomaly")
-QUICK = {("resnet8", "fp32"), ("resnet8", "fp16"), ("resnet8-int8", "fp32"), ("minilm", "fp32"), ("minilm", "fp16")}
-QUICK |= {("kws-hybrid", "fp32"), ("anomaly-int8", "fp32")}
 
 
 def expected(model, feeds):
@@ -54,18 +52,20 @@ def check(context, model, precision, batch=1):
             assert np.linalg.norm(difference) <= TOLERANCES[precision] * np.linalg.norm(array.astype(float)), name
 
 
+def marks_of(name):
+    return [] if name == "minilm" else [pytest.mark.shared if name.startswith(FROM_SHARED) else pytest.mark.slow]
+
+
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        pytest.param(name, precision, marks=[] if (name, precision) in QUICK else pytest.mark.slow)
+        pytest.param(name, precision, marks=marks_of(name))
         for name in MODELS
         for precision in TOLERANCES
         if precision == "fp32" or not name.endswith("int8")
     ],
 )
 def test_benchmark_set(context, name, precision):
-    if name.startswith(FROM_SHARED) and not (MODELS[name].is_cached() or SHARED_MODELS.is_dir()):
-        pytest.skip("needs ../shared/models")
     check(context, MODELS[name], precision)
 
 

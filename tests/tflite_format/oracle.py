@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from tflite_format.writer import ModelWriter, Type
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the folder ../shared")
+needs_shared = pytest.mark.shared
 
 
 def litert(model, feeds, optimized=False, resolver=None):
