@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import hashlib
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,9 +23,19 @@ __all__ = ["BenchmarkModel", "Feeds", "cache_folder", "fill_cache"]
 
 Feeds = dict[str, NDArray[Any]]
 
+_RECIPES = ("architectures.py", "model_inputs.py", "models.py", "relatives.py", "torch_export.py", "*_networks.py")
+
 
 def cache_folder() -> Path:
     return user_cache_path("clinfer") / "models"
+
+
+@functools.cache
+def _recipes_digest() -> str:
+    """A hash of the files that say how models are made, so that a changed recipe makes its model anew."""
+    here = Path(__file__).parent
+    files = sorted(file for pattern in _RECIPES for file in here.glob(pattern))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,7 @@ class BenchmarkModel:
 
     @property
     def _file(self) -> Path:
-        return cache_folder() / self.name / f"{self.name}.{self.format}"
+        return cache_folder() / f"{self.name}-{_recipes_digest()}" / f"{self.name}.{self.format}"
 
     def _store(self) -> None:
         cache = cache_folder()
