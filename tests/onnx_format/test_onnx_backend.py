@@ -1,6 +1,9 @@
 """ONNX's back-end interface, and the onnx package's node tests through it."""
 
+import json
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,16 +16,23 @@ from clinfer import onnx_backend
 from clinfer.errors import InputError, OptionError, UnsupportedError
 from clinfer.formats import load_model
 
-PASSED_BY_ONNX_RUNTIME = 1188
-LEAST_WITHOUT_HOST = 800
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+STATED = {
+    "cases": r"([\d,]+) node tests, reference back end",
+    "reference": r"node tests, reference back end \|\D*([\d,]+) pass",
+    "device": r"the same on PoCL \|\D*([\d,]+) pass",
+    "without host": r"([\d,]+) of them with no host layer",
+}
+"""Where the page states each count. The tests hold them as floors."""
 SHARES = 12
 """On the device the cases are split, so that they can run side by side."""
 
 RANDOM = "the expected numbers are one draw of a random operator"
 NOISE = "it expects NumPy's rounding noise, to 1e-7, where the result is zero"
 HALF = "the tolerance is one float16 step, and the expected result was rounded at other points"
+PASSES_ON_POCL = "test_attention_4d_causal_fp16"
 KNOWN_FAILURES = {
-    "test_attention_4d_causal_fp16": HALF,
+    PASSES_ON_POCL: HALF,
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts the overhang of ceil_mode as padding, and ONNX Runtime and clinfer do not"
     ),
@@ -32,15 +42,15 @@ KNOWN_FAILURES = {
     "test_dft_inverse": NOISE,
     "test_dft_inverse_opset19": NOISE,
 }
-if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
-    KNOWN_FAILURES |= dict.fromkeys(
-        [
-            "test_maxunpool_export_with_output_shape",
-            "test_resize_downsample_scales_cubic_align_corners",
-            "test_resize_downsample_scales_linear_align_corners",
-        ],
-        "onnx 1.24 corrected the case",
-    )
+CORNERS = "it expects the last sample short of the corner; onnx 1.24 expects what ONNX Runtime and clinfer give"
+BEFORE_1_24 = {
+    "test_maxunpool_export_with_output_shape": "its indices are not into output_shape; onnx 1.24 corrected them",
+    "test_resize_downsample_scales_cubic_align_corners": CORNERS,
+    "test_resize_downsample_scales_linear_align_corners": CORNERS,
+}
+OLDER_ONNX = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
+if OLDER_ONNX:
+    KNOWN_FAILURES |= BEFORE_1_24
 
 
 @pytest.fixture(scope="module")
@@ -74,31 +84,62 @@ def failure(case, backends, **options):
     return None
 
 
-def assert_only_known(errors, shares=1):
+def stated(count):
+    return int(re.search(STATED[count], PAGE.read_text(encoding="utf-8"))[1].replace(",", ""))
+
+
+def floor(count, cases):
+    """The stated count, less the cases that an older onnx lacks or has wrong."""
+    return stated(count) - OLDER_ONNX * (stated("cases") - len(cases) + len(BEFORE_1_24))
+
+
+def assert_only_known(errors):
     failures = {name: " ".join(repr(error).split())[:300] for name, error in errors.items() if error is not None}
     assert {name: text for name, text in failures.items() if name not in KNOWN_FAILURES} == {}
-    assert len(errors) - len(failures) > PASSED_BY_ONNX_RUNTIME / shares
 
 
 def test_node_tests_on_the_reference_back_end(cases):
-    assert_only_known({case.name: failure(case, ["reference"]) for case in cases})
+    errors = {case.name: failure(case, ["reference"]) for case in cases}
+    assert_only_known(errors)
+    assert list(errors.values()).count(None) >= floor("reference", cases)
+
+
+def test_the_page_counts_no_known_failure_but_one_that_passes_on_pocl(cases, context_on):
+    assert stated("without host") <= stated("device") <= stated("reference") + 1
+    for case in cases:
+        if case.name == PASSES_ON_POCL and stated("device") > stated("reference"):
+            assert failure(case, ["fused"], device=context_on("cpu")) is None
+
+
+@pytest.fixture
+def counts_folder(tmp_path_factory, worker_id, context):
+    """One for a device's shares, whichever workers run them."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / f"node-tests-{context.device.kind}"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("share", range(SHARES))
-def test_node_tests_on_the_device(cases, context, share):
-    cases = cases[share::SHARES]
+def test_node_tests_on_the_device(cases, context, share, counts_folder):
     errors, without_host = {}, 0
-    for case in cases:
+    for case in cases[share::SHARES]:
         errors[case.name] = failure(case, ["fused"], device=context)
         if errors[case.name] is None:
             without_host += not load_model(case.model.SerializeToString()).host_nodes
         elif isinstance(errors[case.name], UnsupportedError):
             errors[case.name] = failure(case, ["fused", "reference"], device=context)
-    passed = sum(error is None for error in errors.values())
-    print(f"{passed} of {len(cases)} node tests pass, {without_host} of them with no host layer")
-    assert_only_known(errors, SHARES)
-    assert without_host >= LEAST_WITHOUT_HOST / SHARES
+    assert_only_known(errors)
+
+    # The share that ends last holds the totals.
+    unfinished = counts_folder / str(share)
+    unfinished.write_text(json.dumps({"device": list(errors.values()).count(None), "without host": without_host}))
+    unfinished.rename(unfinished.with_suffix(".json"))
+    shares = [json.loads(file.read_text()) for file in counts_folder.glob("*.json")]
+    if len(shares) == SHARES:
+        for count in ("device", "without host"):
+            assert sum(each[count] for each in shares) >= floor(count, cases) - (not context.device.is_pocl), count
 
 
 def test_inputs_by_position_or_name_and_outputs_by_either():
