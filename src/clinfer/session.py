@@ -61,6 +61,7 @@ class Session:
         reuse_tensors: bool = True,
         chain_kernels: bool = True,
         progress: Progress = silent,
+        quirks: bool = True,
     ) -> None:
         if isinstance(model, bytearray | memoryview):
             model = bytes(model)
@@ -75,6 +76,7 @@ class Session:
         _refuse(tuning_budget is not None and tuning is None, "tuning_budget needs a tuning level")
         _refuse(kept and not options.half, "keep_fp32 needs precision='fp16'")
         _refuse(not isinstance(tuning_file, str | os.PathLike | None), f"tuning_file is a path, not {tuning_file!r}")
+        _refuse(not isinstance(quirks, bool), f"quirks is True or False, not {quirks!r}")
         _refuse(isinstance(device, Context) and threads is not None, "give threads to the Context, not with one")
         if options.backends.device is None:
             for_devices = {"precision": options.half, "tuning": tuning, "tuning_file": tuning_file, "threads": threads}
@@ -102,6 +104,7 @@ class Session:
             share_scratch=share_scratch,
             reuse_tensors=reuse_tensors,
             chain_kernels=chain_kernels,
+            quirks=quirks and (device.quirks if isinstance(device, Context) else True),
         )
         self._lock, self._process = threading.RLock(), os.getpid()
         self._pipelines: WeakSet[Pipeline] = WeakSet()
@@ -111,12 +114,14 @@ class Session:
         try:
             compiler = None
             if options.backends.device is not None:
-                context = self._context = _open(device, threads, options.backends.needs_cpu)
+                context = self._context = _open(device, threads, options.backends.needs_cpu, quirks)
                 mode: Literal["use", "update"] = "update" if tuning else "use"
                 tuner = Tuner(
                     context, tuning_file, mode=mode, level=tuning or "rapid", budget=tuning_budget, progress=progress
                 )
-                compiler = Compiler(context, target_for(context, family), options, tuner, progress)
+                chains = chain_kernels and options.backends.device == "fused"
+                target = target_for(context, family, quirks=quirks, chains=chains)
+                compiler = Compiler(context, target, options, tuner, progress)
             self._engine = Engine(self._model, compiler)
         except BaseException:
             self.close()
@@ -307,10 +312,10 @@ def _refuse(condition: object, message: str) -> None:
         raise OptionError(message)
 
 
-def _open(device: str | int | Device | Context, threads: int | None, needs_cpu: bool) -> Context:
+def _open(device: str | int | Device | Context, threads: int | None, needs_cpu: bool, quirks: bool) -> Context:
     if needs_cpu and device == "auto":
         device = "cpu"
-    context = device if isinstance(device, Context) else Context(device, threads=threads)
+    context = device if isinstance(device, Context) else Context(device, threads=threads, quirks=quirks)
     _refuse(
         needs_cpu and context.device.kind != "cpu", f"the back end 'CpuAcc' needs a CPU device, not {context.device}"
     )

@@ -8,9 +8,10 @@ from clinfer.diagnosis.series import network
 from clinfer.errors import InputError
 from clinfer.formats.model import Model, Stage
 from clinfer.graph import evaluate
-from clinfer.kernels.chains import Resident
+from clinfer.kernels.chains import STALLED, Resident
 from clinfer.opencl import Kernel, Queue
 from clinfer.runtime.engine import Engine
+from clinfer.runtime.plan import DevicePlan
 from clinfer.runtime.recording import Recorder
 
 
@@ -62,6 +63,28 @@ def test_a_stalled_chain_gives_way_to_single_launches(context_on, launched, monk
     assert launched[0] == "run_chain"
     assert len(launched) > 8
     assert "launching kernels singly" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("earlier", [0, STALLED])
+def test_a_fault_code_leaves_an_earlier_one(context, earlier):
+    rig, sketch = Rig(context, Way(None, "layered")), Sketch()
+    graph = sketch.graph(network(sketch, [50] * 12))
+    blueprint = rig.compiler.draw_up(graph)
+    plan, code = DevicePlan(blueprint, rig.compiler), np.array([earlier], np.int32)
+    context.queue.write(rig.compiler.fault, code)
+    seen, end = [], rig.compiler.transfers.end
+
+    def watched(queue):
+        end(queue)
+        queue.read(rig.compiler.fault, code)
+        seen.append(int(code[0]))
+
+    rig.compiler.transfers.end = watched
+    with pytest.raises(InputError, match="an axis of 50"):
+        plan.run(sketch.feeds, Recorder())
+    # After a stall the run is repeated, and only then is the index to blame.
+    assert seen[:-1] == [STALLED] * bool(earlier) and seen[-1] > 0
 
 
 def test_schedules_shrink_to_a_compiled_kernels_limit(context_on, monkeypatch):

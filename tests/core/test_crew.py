@@ -10,7 +10,6 @@ from core.harness import Rig, Sketch, Way, assert_close
 
 from clinfer.diagnosis.series import network
 from clinfer.graph import evaluate
-from clinfer.opencl.quirks import in_process
 from clinfer.runtime import crew
 from clinfer.runtime.recording import ProfileRecorder, Recorder
 
@@ -60,12 +59,6 @@ def test_an_interrupted_profile_leaves_the_plan_usable(planned, monkeypatch):
         patch.setattr(time, "perf_counter_ns", lambda: next(readings))
         plan.run(feeds, recorder)
     np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
-
-
-def test_kernels_are_launched_singly_where_the_host_cannot_call_them(context_on, monkeypatch):
-    monkeypatch.setattr(crew, "function_at", lambda address, arguments: in_process.function_at(8, arguments))
-    plan = Rig(context_on("cpu"), Way("cpu")).check(lambda b: b.softmax(b.matmul(b.floats(5, 9), b.weights(9, 7)), -1))
-    assert plan.launch_count == len(plan.scheduled) == 2
 
 
 def test_busy_sessions_leave_the_driver_to_others(context_on):

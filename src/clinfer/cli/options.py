@@ -11,6 +11,7 @@ from clinfer.tuning import Level, Mode
 
 Pixels = Literal["unit", "signed", "raw", "imagenet"]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+NO_QUIRKS_HELP = "Keep to what the OpenCL specification promises."
 
 
 def _option(panel: str, description: str, *names: str, **settings: Any) -> Any:
@@ -47,12 +48,18 @@ class SessionOptions:
     family: Annotated[str | None, _option(_SESSION, "Force a family of kernels.", metavar="NAME")] = None
     signature: Annotated[str | None, _option(_SESSION, "One of a TFLite model's.", metavar="NAME")] = None
     tuner_file: Annotated[Path | None, _option(_TUNER, "Instead of the one in the user's cache.")] = None
+    no_quirks: Annotated[bool, _option(_SESSION, NO_QUIRKS_HELP, "--no-quirks")] = False
 
     def keywords(self) -> dict[str, Any]:
         """For `Session`."""
         same = {name: getattr(self, name) for name in ("device", "precision", "threads", "family", "signature")}
         backends, kept = split_names(self.backends), self.keep_fp32 or ()
-        return same | {"backends": backends, "keep_fp32": kept, "tuning_file": self.tuner_file}
+        return same | {
+            "backends": backends,
+            "keep_fp32": kept,
+            "tuning_file": self.tuner_file,
+            "quirks": not self.no_quirks,
+        }
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def names(text: str) -> list[str]:
 OWN_OPTIONS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(["device", "precision", "tuning", "tuning_file", "family"], str),
     **dict.fromkeys(["backends", "keep_fp32"], names),
-    **dict.fromkeys(["share_scratch", "reuse_tensors", "chain_kernels"], flag),
+    **dict.fromkeys(["share_scratch", "reuse_tensors", "chain_kernels", "quirks"], flag),
     "threads": int,
     "tuning_budget": float,
 }

@@ -30,6 +30,7 @@ class TriedDevice:
     facts: dict[str, Any]
     is_auto: bool
     failure: str | None
+    quirks: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Checkup:
         return bool(self.devices) and named and not any(each.failure for each in self.devices)
 
 
-def check_up(libraries: Sequence[str], patience: float, root: Path) -> Checkup:
+def check_up(libraries: Sequence[str], patience: float, root: Path, quirks: bool = True) -> Checkup:
     """`libraries` are drivers to add to those that the loader finds."""
     known = [*((library, NAMED) for library in libraries), *installation.registrations(root)]
     drivers = [_asked(probes.ask_driver, library, source, patience) for library, source in known]
@@ -61,7 +62,9 @@ def check_up(libraries: Sequence[str], patience: float, root: Path) -> Checkup:
         loader.path = next(answers)
         platforms, facts, auto = answers
         loader.platforms = [(name, version) for name, version in platforms]
-        devices = [TriedDevice(each, each["index"] == auto, _trial(added, each["index"], patience)) for each in facts]
+        devices = [
+            TriedDevice(each, each["index"] == auto, *_trial(added, each["index"], quirks, patience)) for each in facts
+        ]
     except DeviceError as error:
         loader.failure, loader.lost = _told(error), True
 
@@ -92,12 +95,15 @@ def _asked(probe: Callable[[Send, str], None], library: str, source: str, patien
     return Library(library, source, list(dict.fromkeys((name, version) for name, version in platforms)))
 
 
-def _trial(libraries: Sequence[str], index: int, patience: float) -> str | None:
+def _trial(
+    libraries: Sequence[str], index: int, quirks: bool, patience: float
+) -> tuple[str | None, list[dict[str, Any]]]:
+    """A device's failure, if any, and its quirks."""
     try:
-        list(isolated(probes.run_small_kernel, libraries, index, patience=patience))
+        (states,) = isolated(probes.run_small_kernel, libraries, index, quirks, patience=patience)
     except DeviceError as error:
-        return _told(error)
-    return None
+        return _told(error), []
+    return None, states
 
 
 def _told(error: DeviceError) -> str:

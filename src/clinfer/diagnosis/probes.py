@@ -17,6 +17,7 @@ from clinfer.errors import DeviceError
 from clinfer.opencl import Context, Device, Launch, devices, icd
 from clinfer.opencl.device import choose, platforms
 from clinfer.opencl.driver import calls
+from clinfer.opencl.quirks.gate import QUIRKS
 
 _PACKAGES = ("numpy", "pyopencl", "pocl-binary-distribution")
 
@@ -32,6 +33,15 @@ def versions() -> dict[str, str]:
 def facts_of(device: Device) -> dict[str, Any]:
     facts = {name: value for name, value in vars(device).items() if name != "handle"}
     return facts | {"extensions": sorted(device.extensions)}
+
+
+def quirks_of(context: Context) -> list[dict[str, Any]]:
+    """Those that concern the device, each checked."""
+    obstacles = {each: each.obstacle(context) for each in QUIRKS if each.concerns(context.device)}
+    return [
+        {"name": each.name, "on": not why, "why_off": why, "purpose": each.purpose, "tried_on": each.tried_on}
+        for each, why in obstacles.items()
+    ]
 
 
 def auto_index(found: list[Device]) -> int | None:
@@ -67,16 +77,18 @@ def _loader_in_use() -> str:
     return "the system's"
 
 
-def run_small_kernel(send: Send, libraries: Sequence[str], index: int) -> None:
+def run_small_kernel(send: Send, libraries: Sequence[str], index: int, quirks: bool) -> None:
+    """Sends the device's quirks, if the kernel ran."""
     for library in libraries:
         icd.add_to_loader(library)
     # A source that no driver's cache holds, since that would hide a compiler or linker that no longer works.
     salt = int.from_bytes(os.urandom(3))
     source = f"__kernel void probe(__global int* x) {{ x[get_global_id(0)] += {salt}; }}"
     numbers, result = np.arange(64, dtype=np.int32), np.empty(64, np.int32)
-    with Context(index, cache=None) as context:
+    with Context(index, cache=None, quirks=quirks) as context:
         buffer = context.upload(numbers)
         context.queue.run([Launch(context.program(source).kernel("probe").bind(buffer), (numbers.size,), (1,))])
         context.queue.read(buffer, result)
-    if not np.array_equal(result, numbers + salt):
-        raise DeviceError("a small kernel gave wrong results")
+        if not np.array_equal(result, numbers + salt):
+            raise DeviceError("a small kernel gave wrong results")
+        send(quirks_of(context))

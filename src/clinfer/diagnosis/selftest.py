@@ -56,6 +56,7 @@ class Report:
     device: dict[str, Any]
     family: str
     outcomes: list[Outcome]
+    quirks: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def failures(self) -> list[Outcome]:
@@ -76,10 +77,12 @@ def checks_for(own_family: str, families: Sequence[str], full: bool) -> list[Che
     return checks
 
 
-def self_test(device: str, only: Sequence[str], full: bool, patience: float, progress: Progress) -> Report:
+def self_test(
+    device: str, only: Sequence[str], full: bool, patience: float, progress: Progress, quirks: bool = True
+) -> Report:
     """With `only`, just the checks whose names contain one of those texts, out of the full list."""
     try:
-        facts, own_family, families = isolated(describe, device, patience=patience)
+        facts, own_family, families, states = isolated(describe, device, quirks, patience=patience)
     except ChildLost as lost:
         raise DeviceError(f"opening the device {lost}: `clinfer doctor` may tell why") from None
     checks = checks_for(own_family, families, full or bool(only))
@@ -88,19 +91,19 @@ def self_test(device: str, only: Sequence[str], full: bool, patience: float, pro
     checks = [check for check in checks if not only or any(part in str(check) for part in only)]
     outcomes = []
     progress("testing", 0, len(checks))
-    for outcome in _supervised(device, checks, patience):
+    for outcome in _supervised(device, quirks, checks, patience):
         outcome.detail = _without_private_paths(outcome.detail)
         outcomes.append(outcome)
         progress("testing", len(outcomes), len(checks))
-    return Report(probes.versions(), facts, own_family, outcomes)
+    return Report(probes.versions(), facts, own_family, outcomes, states)
 
 
-def _supervised(device: str, checks: Sequence[Check], patience: float) -> Iterator[Outcome]:
+def _supervised(device: str, quirks: bool, checks: Sequence[Check], patience: float) -> Iterator[Outcome]:
     waiting, losses = list(checks), 0
     while waiting and losses < MOST_LOSSES_IN_A_ROW:
         sources: list[str] = []
         try:
-            for news in isolated(run_checks, device, waiting, patience=patience):
+            for news in isolated(run_checks, device, quirks, waiting, patience=patience):
                 if "building" in news:
                     sources += news["building"]
                     continue
@@ -127,18 +130,19 @@ def _without_private_paths(text: str) -> str:
     return text
 
 
-def describe(send: Send, device: str) -> None:
-    """In the child: the device's facts, its own family, and all the families that it can run."""
-    with Context(device, cache=None) as context:
+def describe(send: Send, device: str, quirks: bool) -> None:
+    """In the child: the device's facts, its own family, all the families that it can run, and its quirks."""
+    with Context(device, cache=None, quirks=quirks) as context:
         send(probes.facts_of(context.device))
         own = target_for(context).family
         send(own)
         send([family for family in FAMILIES if family != "nvidia" or own == "nvidia"])
+        send(probes.quirks_of(context))
 
 
-def run_checks(send: Send, device: str, checks: Sequence[Sequence[Any]]) -> None:
+def run_checks(send: Send, device: str, quirks: bool, checks: Sequence[Sequence[Any]]) -> None:
     """In the child. It ends after a failed call to the driver, which may have left the context unusable."""
-    with Context(device, cache=None) as context:
+    with Context(device, cache=None, quirks=quirks) as context:
         for check in checks:
             result = _run_check(send, context, Check(*check))
             send(result)

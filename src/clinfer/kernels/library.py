@@ -1,6 +1,7 @@
 """Types and functions that a kernel may name. Those that it does are put above it."""
 
 import re
+import string
 
 from clinfer.kernels.ptx import PTX_FUNCTIONS
 from clinfer.kernels.target import Target
@@ -157,7 +158,13 @@ def definitions(code: str, target: Target) -> list[str]:
     return [*found.values(), *(text for name, text in PTX_FUNCTIONS.items() if f"{name}(" in code)]
 
 
-def own_conversions(code: str) -> list[str]:
-    """Has the compiler convert wide vectors itself, in place of its library."""
+def own_conversions(code: str, clang: bool) -> list[str]:
+    """Has the compiler convert wide vectors itself, in place of its library. Plain OpenCL C does it in fours."""
     types = dict.fromkeys(re.findall(r"\bconvert_([a-z]+(?:8|16))\(", code))
-    return [f"#undef convert_{each}\n#define convert_{each}(x) __builtin_convertvector(x, {each})" for each in types]
+    convert = (lambda each: f"__builtin_convertvector(x, {each})") if clang else _converted_in_fours
+    return [f"#undef convert_{each}\n#define convert_{each}(x) {convert(each)}" for each in types]
+
+
+def _converted_in_fours(kind: str) -> str:
+    fours = ("lo", "hi") if kind.endswith("8") else ("lo.lo", "lo.hi", "hi.lo", "hi.hi")
+    return f"(({kind})({', '.join(f'convert_{kind.rstrip(string.digits)}4((x).{each})' for each in fours)}))"

@@ -175,7 +175,7 @@ def program_text(parts: Sequence[str], target: Target) -> str:
     pragmas += ["#pragma OPENCL EXTENSION cl_khr_fp16 : enable"] * ("convert_half" in code or "(half)" in code)
     parts = [*library.definitions(code, target), *parts]
     if target.narrow_library:
-        pragmas += library.own_conversions("\n".join(parts))
+        pragmas += library.own_conversions("\n".join(parts), target.clang)
     return "\n\n".join(map(_indented, [*pragmas, *parts])) + "\n"
 
 

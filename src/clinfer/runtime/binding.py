@@ -8,6 +8,7 @@ import numpy as np
 from clinfer.errors import DeviceError
 from clinfer.kernels import KernelCode
 from clinfer.opencl import Buffer, Device, Image, Launch, Program
+from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
 from clinfer.runtime.refusals import GroupTooLarge
 
 
@@ -37,6 +38,6 @@ def bind(
     reporting = (fault, np.int32(number)) if code.checks_indices else ()
     kernel = program.kernel(code.name).bind(*(place.memory for place in places), *starts, *reporting, *code.scalars)
     # NVIDIA reports 256 for every kernel, and makes those that require more fit.
-    if code.group_size[0] > 1 and not device.compute_capability and kernel.max_group_size < code.group_size[0]:
+    if code.group_size[0] > 1 and not LARGE_GROUPS.concerns(device) and kernel.max_group_size < code.group_size[0]:
         raise GroupTooLarge(code.name, kernel.max_group_size)
     return Launch(kernel, code.groups, code.group_size)

@@ -15,9 +15,10 @@ import numpy as np
 from clinfer.graph import Array
 from clinfer.kernels import KernelCode
 from clinfer.kernels.chains import Stealing, Step
-from clinfer.kernels.chains.stealing import ENTRY, FAULT
+from clinfer.kernels.chains.stealing import ECHO, ENTRY, FAULT
 from clinfer.opencl import Buffer, Context, Image, Launch, Program
 from clinfer.opencl.quirks.in_process import address_of, bytes_of, function_at
+from clinfer.opencl.quirks.quirk import CheckFailed
 
 _NOBODY = 2**64 - 1
 _MOST_CALLS_QUEUED = 64
@@ -110,6 +111,9 @@ class Job:
         context.queue.dispatch(kernel.bind(self._buffer, crew.wanted, np.uint64(0)), (1,), (1,))
         context.queue.wait()
         self._lead = function_at(self.table[ENTRY], 3)
+        self._lead(self._address, crew.pool, 0)
+        if self.table[ECHO] != self._address + crew.pool:
+            raise CheckFailed("the driver's compiled code does not take the host's arguments")
         kernel.bind(self._buffer, crew.wanted, np.uint64(self._call))
         shared = threads > 1 and any(step.code.groups[0] > 1 for step in steps)
         self._helpers = Launch(kernel, (threads - 1,), (1,)) if shared else None

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from clinfer.graph import Array, Graph, evaluate
-from clinfer.opencl import DeviceArray
-from clinfer.opencl.quirks.in_process import NotCallable
+from clinfer.opencl import BuildError, DeviceArray
+from clinfer.opencl.quirks.quirk import CheckFailed
 from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.compiler import Compiler
 from clinfer.runtime.in_place import InPlace
@@ -66,12 +66,23 @@ class DevicePlan:
 
 
 def _runner(prepared: Prepared, compiler: Compiler) -> InPlace | Queued:
-    crew = compiler.crew
-    if crew and all(crew.chain.takes(each.code) for each in prepared.scheduled.values()):
-        try:
+    """With chains, unless they fail where single launches do not. The compiler then makes no more of them."""
+    crew, chain = compiler.crew, compiler.chain
+    try:
+        if crew and all(crew.chain.takes(each.code) for each in prepared.scheduled.values()):
             return InPlace(prepared, compiler, crew)
-        except NotCallable as error:
-            log.info("%s: launching kernels singly", error)
-            compiler.crew = None
-            crew.release()
-    return Queued(prepared, compiler)
+        crew = None
+        return Queued(prepared, compiler)
+    except (BuildError, CheckFailed) as error:
+        if not (crew or chain):
+            raise
+        failure = error
+    compiler.chain = None
+    try:
+        runner = Queued(prepared, compiler)
+    except BaseException:
+        compiler.chain = chain
+        raise
+    compiler.crew = None  # Earlier plans keep theirs.
+    log.warning("launching kernels singly, as their chain failed: %s", failure)
+    return runner

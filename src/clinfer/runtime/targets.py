@@ -1,36 +1,51 @@
 """What the generator may assume of a device."""
 
 import re
-import sys
 
 from clinfer.errors import OptionError
 from clinfer.kernels import FAMILIES, Target
 from clinfer.kernels.chains import Chain, Resident, Stealing
 from clinfer.opencl import Context, Device
+from clinfer.opencl.quirks import large_groups, large_local_memory
+from clinfer.opencl.quirks.clang_extensions import CLANG_EXTENSIONS
+from clinfer.opencl.quirks.global_barrier import GLOBAL_BARRIER
+from clinfer.opencl.quirks.in_process import IN_PROCESS
+from clinfer.opencl.quirks.inline_ptx import INLINE_PTX
+from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
+from clinfer.opencl.quirks.large_local_memory import LARGE_LOCAL_MEMORY
 from clinfer.opencl.quirks.pocl_cpu import AVX512, cpu_flags
+from clinfer.opencl.quirks.quirk import Quirk
 
 _MOBILE_NAMES = ("mali", "adreno", "powervr", "immortalis", "vivante", "videocore", "v3d")
 
 
-def target_for(context: Context, family: str | None = None) -> Target:
-    """Any family but NVIDIA's can be forced on any device."""
+def target_for(context: Context, family: str | None = None, *, quirks: bool = True, chains: bool = True) -> Target:
+    """Any family but NVIDIA's can be forced on any device. Here each quirk that shapes kernels is turned on."""
+
+    def on(quirk: Quirk) -> bool:
+        return quirks and quirk.is_on(context)
+
     device = context.device
-    tensor_cores = (device.compute_capability or (0, 0)) >= (8, 0)
+    if family is not None and family not in FAMILIES:
+        raise OptionError(f"there is no kernel family {family!r}: the names are {', '.join(FAMILIES)}")
     if family is None:
         mobile = any(name in device.name.lower() for name in _MOBILE_NAMES)
-        family = "cpu" if device.kind == "cpu" else "mobile" if mobile else "nvidia" if tensor_cores else "desktop"
-    if family not in FAMILIES:
-        raise OptionError(f"there is no kernel family {family!r}: the names are {', '.join(FAMILIES)}")
-    if family == "nvidia" and not tensor_cores:
-        raise OptionError(f"the 'nvidia' family needs compute capability 8.0 or later, which {device.name} lacks")
+        family = "cpu" if device.kind == "cpu" else "mobile" if mobile else "nvidia" if on(INLINE_PTX) else "desktop"
+    elif family == "nvidia" and not INLINE_PTX.concerns(device):
+        raise OptionError(
+            f"the 'nvidia' family needs NVIDIA's driver and compute capability 8.0 or later, not {device}"
+        )
+    elif family == "nvidia" and not on(INLINE_PTX):
+        obstacle = INLINE_PTX.obstacle(context) if quirks else "quirks are switched off"
+        raise OptionError(f"the 'nvidia' family needs the quirk {INLINE_PTX.name}, and {obstacle}")
     cpu = family == "cpu"
     # A compiled kernel's own limit can be lower still. Planning then starts again under that.
-    items = min(device.max_group_size, device.max_item_sizes[0], 512 if device.compute_capability else 256)
+    items = min(device.max_group_size, device.max_item_sizes[0], large_groups.ITEMS if on(LARGE_GROUPS) else 256)
     local_memory = device.local_memory if cpu else min(device.local_memory, 64 << 10)
-    if family == "nvidia" and device.compute_capability == (9, 0):
-        local_memory = 200 << 10  # Hopper builds and runs this much, though it reports 48 KiB.
+    if family == "nvidia" and on(LARGE_LOCAL_MEMORY):
+        local_memory = large_local_memory.NBYTES
     formats = context.image_formats() if family == "mobile" else set()
-    clang = device.is_pocl and device.kind == "cpu"
+    clang = on(CLANG_EXTENSIONS)
     flags = cpu_flags() if clang else frozenset()
     narrow = device.is_pocl and _cpu_lanes(device) < device.vector_width
     # Later versions of PoCL overrule a function's request.
@@ -45,6 +60,7 @@ def target_for(context: Context, family: str | None = None) -> Target:
         asks_for_avx512=asks_for_avx512,
         pair_product=_pair_product(flags, device) if cpu else "",
         clang=clang,
+        chains=chains and (on(IN_PROCESS) if cpu else family == "nvidia" and on(GLOBAL_BARRIER)),
         doubles="cl_khr_fp64" in device.extensions,
         half_arithmetic="cl_khr_fp16" in device.extensions,
         image_types=frozenset(dtype.name for channels, dtype in formats if channels == 4),
@@ -66,8 +82,6 @@ def _pair_product(flags: frozenset[str], device: Device) -> str:
 
 
 def chain_for(device: Device, target: Target) -> Chain | None:
-    """Chains need more than OpenCL C 1.2 promises: inline PTX, or the atomics of PoCL's compiler."""
-    if target.family == "nvidia":
-        return Resident(target)
-    in_process = device.kind == "cpu" and device.is_pocl and sys.platform == "linux"
-    return Stealing(target) if target.cpu and in_process else None
+    if not target.chains:
+        return None
+    return Stealing(target) if device.kind == "cpu" else Resident(target)

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from clinfer.graph import Array, Tensor
 from clinfer.kernels import KernelCode, Schedule, Target, generate, template_for
 from clinfer.kernels.chains import Resident, Step
 from clinfer.opencl import Buffer, BuildError, Context, Launch, Program
+from clinfer.opencl.quirks.quirk import CheckFailed
 from clinfer.runtime.binding import Place, bind, build_options
 from clinfer.runtime.crew import Bundle, Crew, Job
 from clinfer.runtime.describe import Work
@@ -131,8 +133,9 @@ class WorkTask:
         if self._crew and self._crew.chain.takes(code):
             memory = [*(each.memory for each in inputs), *(buffer for buffer, _ in outputs)]
             step = Step(code, 1, [self._crew.address(each) for each in memory])
-            job = Job(self._crew, *self._built_with_others(self._crew, choice, code), [step])
-            return _CrewTrial(context, [], outputs, memory, job)
+            with suppress(BuildError, CheckFailed):  # The plan will then launch its kernels singly too.
+                job = Job(self._crew, *self._built_with_others(self._crew, choice, code), [step])
+                return _CrewTrial(context, [], outputs, memory, job)
         program = context.program(code.source, build_options(context.device))
         fault = self._activations(-1, "int32", 1)
         launch = bind(context.device, program, code, inputs + [Place(buffer, 0) for buffer, _ in outputs], fault, 1)

@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from clinfer.cli.options import AsJson
+from clinfer.cli.options import NO_QUIRKS_HELP, AsJson
 from clinfer.cli.terminal import heading, number, print_json, say, table, word
 from clinfer.diagnosis.advice import findings
 from clinfer.diagnosis.checkup import Checkup, Library, check_up
@@ -19,10 +19,11 @@ def doctor(
     library: Annotated[list[str] | None, _Libraries] = None,
     timeout: Annotated[float, _Timeout] = 60,
     to_json: AsJson = False,
+    no_quirks: Annotated[bool, typer.Option("--no-quirks", help=NO_QUIRKS_HELP)] = False,
 ) -> None:
     """List the OpenCL loaders, drivers and devices, try each, and say what to do about any trouble."""
     root = Path("/")
-    checkup = check_up(library or (), timeout, root)
+    checkup = check_up(library or (), timeout, root, not no_quirks)
     advice = findings(checkup, root)
     if to_json:
         print_json({"passed": checkup.passed, **asdict(checkup), "findings": [each._asdict() for each in advice]})
@@ -56,6 +57,14 @@ def _show(checkup: Checkup) -> None:
             for each in checkup.devices
         ]
         table([number("index"), word("kind"), "name", "driver", word("small kernel")], rows)
+    if quirks := [_quirk_row(each.facts["index"], quirk) for each in checkup.devices for quirk in each.quirks]:
+        heading("Quirks (--no-quirks switches all off)")
+        table([number("device"), word("quirk"), word("state"), "tried on", "what it does, or why not"], quirks)
+
+
+def _quirk_row(index: int, quirk: dict[str, Any]) -> tuple[str, ...]:
+    told = (quirk["why_off"] or quirk["purpose"]).partition("\n")[0]
+    return str(index), quirk["name"], "on" if quirk["on"] else "off", ", ".join(quirk["tried_on"]), told
 
 
 def _row(library: Library) -> tuple[str, str, str]:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from clinfer.cli.options import AsJson
+from clinfer.cli.options import NO_QUIRKS_HELP, AsJson
 from clinfer.cli.saving import check_destination, written
 from clinfer.cli.spelling import counted
 from clinfer.cli.terminal import heading, number, print_json, progress_bar, say, table, word
@@ -28,11 +28,12 @@ def selftest(
     full: Annotated[bool, _Full] = False,
     timeout: Annotated[float, _Timeout] = 120,
     to_json: AsJson = False,
+    no_quirks: Annotated[bool, typer.Option("--no-quirks", help=NO_QUIRKS_HELP)] = False,
 ) -> None:
     """Check every kernel family on a device against NumPy, and save a result that is fit for a bug report."""
     check_destination(output)
     with progress_bar() as progress:
-        report = self_test(device, only or (), full, timeout, progress)
+        report = self_test(device, only or (), full, timeout, progress, not no_quirks)
     result = {"passed": not report.failures, **asdict(report)}
     if to_json:
         print_json(result)

@@ -18,8 +18,9 @@ from clinfer.kernels.writer import KernelCode, program_text
 
 # The table holds 64-bit numbers. Its counters only ever rise, and each has a cache line of its own.
 LINE = 16
-POSTED, LINKS, CYCLE, ENTRY, FAULT = range(5)
-"""Links that the leader has opened; links and tickets in one run; the address of `lead`; the link that met a fault."""
+POSTED, LINKS, CYCLE, ENTRY, FAULT, ECHO = range(6)
+"""Links that the leader has opened; links and tickets in one run; the address of `lead`; the link that met a fault;
+the sum of the addresses that `lead` was given when it had no link to run."""
 DONE, TICKETS = LINE, 2 * LINE
 KIND, GROUPS, FIRST, NUMBER, ARGUMENTS = range(5)
 """The columns of a link's row."""
@@ -143,8 +144,9 @@ class Stealing:
 
     def _entries(self, words: int) -> str:
         return f"""
-            // The host calls this itself, to run the next `count` links.
+            // The host calls this itself, to run the next `count` links. With none, it shows what arrived.
             __attribute__((noinline)) void lead(__global ulong* table, __local uint4* pool, ulong count) {{
+                if (count == 0) table[{ECHO}] = (ulong)table + (ulong)pool;
                 const ulong first = __sync_fetch_and_add(table + {POSTED}, count);
                 for (ulong link = first; link < first + count; link++) work(table, link, 0, pool);
             }}

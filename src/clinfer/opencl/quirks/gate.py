@@ -1,18 +1,31 @@
-"""Decides which quirks are on."""
+"""All the quirks, and the one that must be on before a driver builds anything."""
 
 from typing import TYPE_CHECKING
 
 from clinfer.errors import DeviceError
 from clinfer.opencl.driver import calls
 from clinfer.opencl.quirks import pocl_cpu
+from clinfer.opencl.quirks.clang_extensions import CLANG_EXTENSIONS
+from clinfer.opencl.quirks.global_barrier import GLOBAL_BARRIER
+from clinfer.opencl.quirks.in_process import IN_PROCESS
+from clinfer.opencl.quirks.inline_ptx import INLINE_PTX
+from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
+from clinfer.opencl.quirks.large_local_memory import LARGE_LOCAL_MEMORY
+from clinfer.opencl.quirks.unknown_cpu import UNKNOWN_CPU
 
 if TYPE_CHECKING:
     from clinfer.opencl.context import Context
 
+QUIRKS = (UNKNOWN_CPU, CLANG_EXTENSIONS, IN_PROCESS, INLINE_PTX, LARGE_GROUPS, LARGE_LOCAL_MEMORY, GLOBAL_BARRIER)
+
 
 def prepare_driver(context: "Context") -> None:
-    """Turns on the quirk that a driver needs before it builds anything."""
+    """Names the CPU to a driver that does not know it. Where that is off no context opens, so no worker does it."""
     with calls:
-        if pocl_cpu.is_unknown(context.device.handle) and not context.quirks:
-            raise DeviceError(f"{context.device} does not know this CPU, and builds nothing without quirks")
-        pocl_cpu.name_unknown_cpu(context.device.handle)
+        if UNKNOWN_CPU.is_on(context):
+            pocl_cpu.name_unknown_cpu(context.device.handle)
+        elif UNKNOWN_CPU.concerns(context.device):
+            raise DeviceError(
+                f"{context.device} builds nothing for this CPU without the quirk {UNKNOWN_CPU.name}, and "
+                f"{UNKNOWN_CPU.obstacle(context)}. Install a newer PoCL (`apt install pocl-opencl-icd`)"
+            )

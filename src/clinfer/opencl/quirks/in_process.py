@@ -1,18 +1,25 @@
-"""PoCL's CPU device lives in this process: its buffers are host memory, and its programs are shared libraries."""
+"""PoCL's CPU device lives in this process: its buffers are host memory, and its programs are shared libraries.
+
+So the host can work in buffers directly, and call a program's functions. kernels/chains/stealing.py builds on both.
+"""
 
 import ctypes
+import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from clinfer.errors import DeviceError
 from clinfer.opencl.driver import Handle, calls
 from clinfer.opencl.memory import Buffer
 from clinfer.opencl.queue import Queue
+from clinfer.opencl.quirks.quirk import CheckFailed, Quirk
+
+if TYPE_CHECKING:
+    from clinfer.opencl.context import Context
 
 
 class _SymbolInfo(ctypes.Structure):
@@ -21,10 +28,6 @@ class _SymbolInfo(ctypes.Structure):
 
 _LOADED_ONLY = 0x5
 """RTLD_LAZY | RTLD_NOLOAD"""
-
-
-class NotCallable(DeviceError):
-    """The driver keeps its compiled code out of the dynamic linker's sight."""
 
 
 def bytes_of(queue: Queue, buffer: Buffer, keep_alive: bool = True) -> NDArray[np.uint8]:
@@ -49,7 +52,29 @@ def function_at(address: int, arguments: int) -> Callable[..., None]:
     linker.dlopen.restype = ctypes.c_void_p
     library = linker.dladdr(ctypes.c_void_p(address), ctypes.byref(info)) and linker.dlopen(info.file, _LOADED_ONLY)
     if not library:
-        raise NotCallable("the driver's compiled code cannot be called from the host")
+        raise CheckFailed("the driver's compiled code cannot be called from the host")
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
     weakref.finalize(function, linker.dlclose, ctypes.c_void_p(library)).atexit = False
     return function
+
+
+def _check(context: "Context") -> None:
+    """Of the memory. Calls are checked with each program, which spares compiling one for the purpose."""
+    seen = np.empty(4, np.uint8)
+    with context.new_queue() as queue, context.upload(np.zeros(4, np.uint8)) as buffer:
+        memory = bytes_of(queue, buffer)
+        queue.wait()
+        memory[:] = 1
+        queue.read(buffer, seen)
+    if not seen.all():
+        raise CheckFailed("a buffer is not the memory that mapping it gives")
+
+
+IN_PROCESS = Quirk(
+    "in-process",
+    "the calling thread runs a plan's compiled kernels itself, on arrays where they lie",
+    concerns=lambda device: device.is_pocl and device.kind == "cpu" and sys.platform == "linux",
+    tried_on=("3.0", "3.1", "5.0", "6.0", "7.1"),
+    only_where_tried=True,
+    check=_check,
+)

@@ -32,6 +32,10 @@ def is_unknown(device: Any) -> bool:
     return bool(device.platform.version == _EMBEDDED and device.version.endswith("-generic"))
 
 
+def name_in(device: Any) -> ctypes.c_char_p:
+    return ctypes.c_char_p.from_address(device.int_ptr + _NAME_OFFSET)
+
+
 def name_unknown_cpu(device: Any) -> None:
     """The embedded driver calls a CPU newer than itself, such as Zen 5, "generic", and then builds no program at all.
 
@@ -40,7 +44,7 @@ def name_unknown_cpu(device: Any) -> None:
     if not is_unknown(device):
         return
     for each in (device, *device.platform.get_devices()):  # A sub-device has a copy of its parent's fields.
-        name = ctypes.c_char_p.from_address(each.int_ptr + _NAME_OFFSET)
+        name = name_in(each)
         if name.value == b"generic":
             copy = ctypes.CDLL(None).strdup  # The driver owns the string.
             copy.restype = ctypes.c_void_p

@@ -1,0 +1,86 @@
+"""The declaration of a quirk, and the decision whether it is on."""
+
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clinfer.errors import DeviceError
+from clinfer.opencl.device import Device
+from clinfer.opencl.driver import OpenCLError
+from clinfer.opencl.program import Launch
+
+if TYPE_CHECKING:
+    from clinfer.opencl.context import Context
+
+log = logging.getLogger("clinfer")
+
+
+class CheckFailed(DeviceError):
+    """The driver does not behave as a quirk needs."""
+
+
+@dataclass(frozen=True)
+class Quirk:
+    """A use of a driver that the OpenCL specification does not promise."""
+
+    name: str
+    purpose: str
+    concerns: Callable[[Device], bool]
+    tried_on: tuple[str, ...]
+    """The leading numbers of driver versions."""
+    only_where_tried: bool
+    """For a quirk that could end the process before its check has an answer."""
+    check: Callable[["Context"], None] | None
+    """Raises `CheckFailed` or `OpenCLError`. None for a quirk that is checked at every use."""
+    needs: tuple["Quirk", ...] = ()
+    _verdicts: dict[Device, str | None] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def is_on(self, context: "Context") -> bool:
+        """Whether to use it. Logs the answer where it concerns the device."""
+        if not self.concerns(context.device):
+            return False
+        obstacle = self.obstacle(context)
+        log.info("the quirk %s is %s", self.name, f"off: {obstacle}" if obstacle else f"on: {self.purpose}")
+        return obstacle is None
+
+    def obstacle(self, context: "Context") -> str | None:
+        """Why it is off on a device that it concerns. The check runs once in a process for each device."""
+        device = context.device
+        if not context.quirks:
+            return "quirks are switched off"
+        if self.only_where_tried and not any(_is_version(device, each) for each in self.tried_on):
+            return f"it was not tried on version {device.driver_version}"
+        for each in self.needs:
+            if not each.concerns(device) or each.obstacle(context):
+                return f"it needs {each.name}"
+        if self.check and device not in self._verdicts:
+            try:
+                self.check(context)
+                self._verdicts[device] = None
+            except (CheckFailed, OpenCLError) as error:
+                self._verdicts[device] = f"its check failed: {error}"
+                log.warning("going without the quirk %s on %s, as its check failed: %s", self.name, device, error)
+            except DeviceError as error:  # Such as a full disk, which says nothing of the driver.
+                return f"it could not be checked: {error}"
+        return self._verdicts.get(device)
+
+
+def _is_version(device: Device, version: str) -> bool:
+    return re.match(rf"{re.escape(version)}\b", device.driver_version) is not None
+
+
+def run_probe(context: "Context", source: str, items: int, wanted: ArrayLike) -> None:
+    """Runs the kernel `probe` as one work-group, on integers that count from 0. It must leave `wanted` in them."""
+    numbers = np.arange(np.size(wanted), dtype=np.int32)
+    program = context.program(source)
+    # A queue of its own, since a queue never forgets a failure.
+    with context.new_queue() as queue, context.upload(numbers) as buffer, program.kernel("probe") as kernel:
+        queue.run([Launch(kernel.bind(buffer), (1,), (items,))])
+        queue.read(buffer, numbers)
+    if not np.array_equal(numbers, np.ravel(wanted)):
+        raise CheckFailed("a small kernel gave wrong results")
