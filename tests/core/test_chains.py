@@ -59,7 +59,9 @@ def test_a_stalled_chain_gives_way_to_single_launches(context_on, launched, monk
         pytest.skip("this GPU has no chains")
     # More work-groups than can be resident, as if another program held part of the GPU.
     monkeypatch.setattr(Resident, "groups", 5 * context.device.compute_units)
-    Rig(context, Way("nvidia")).check(network, 1e-4)
+    rig = Rig(context, Way("nvidia"))
+    launched.clear()  # Of the quirks' checks.
+    rig.check(network, 1e-4)
     assert launched[0] == "run_chain"
     assert len(launched) > 8
     assert "launching kernels singly" in caplog.text

@@ -82,7 +82,7 @@ def test_a_kernel_never_runs_on_released_memory(each_context, scale_source):
 def test_failures_carry_call_name_and_code(each_context, scale_source):
     kernel = each_context.program(scale_source).kernel("scale").bind(each_context.buffer(4), np.float32(2))
     with pytest.raises(OpenCLError, match="scale") as caught:
-        each_context.queue.dispatch(kernel, (1,), (2 * kernel.max_group_size,))
+        each_context.queue.dispatch(kernel, (1,), (2 * each_context.device.max_group_size,))
     assert caught.value.call == "clEnqueueNDRangeKernel"
     assert (caught.value.name, caught.value.code) in [
         ("CL_INVALID_WORK_GROUP_SIZE", -54),
