@@ -4,7 +4,10 @@ import json
 import logging
 import pickle
 import queue
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,6 +18,7 @@ from onnx import numpy_helper
 
 import clinfer
 import clinfer.compat.onnxruntime as ours
+from clinfer import opencl
 from clinfer.compat.onnxruntime import providers
 from clinfer.opencl import select_device
 
@@ -216,9 +220,9 @@ def test_device_id_counts_the_cards_of_the_best_driver(monkeypatch):
     integrated = replace(cpu, kind="gpu", platform="Intel")
     card = replace(integrated, platform="NVIDIA CUDA", shares_host_memory=False, compute_capability=(9, 0))
     cards = [replace(card, index=2), replace(card, index=3)]
-    monkeypatch.setattr(providers, "devices", lambda: [cpu, integrated, *cards])
+    monkeypatch.setattr(opencl, "devices", lambda: [cpu, integrated, *cards])
     requests = providers.requests_of([(CUDA, {"device_id": "1"}), CPU], None)
-    assert providers.options_for(requests, {}) == {"device": cards[1]}
+    assert providers.expected_gpu(requests) == cards[1]
     assert list(providers.in_use(requests, cards[1])) == [CUDA, OPENCL, CPU]
     assert (ours.get_device(), ours.get_available_providers()) == ("GPU", [OPENCL, CUDA, CPU])
     with pytest.raises(clinfer.DeviceError, match="no GPU 2"):
@@ -323,6 +327,98 @@ def test_values_and_bindings(sessions):
         return [*seen, scores, label.numpy().copy(), binding.get_outputs()[0].numpy().copy()]
 
     assert_same(*map(program, BOTH, sessions))
+
+
+def test_a_later_run_writes_into_the_values_of_a_binding(sessions):
+    def program(session):
+        binding, seen = session.io_binding(), []
+        binding.bind_output("scores")
+        for factor in 1, -1, 2:
+            if factor == 2:
+                binding.bind_output("scores")  # Binding again lets go of the value.
+            binding.bind_cpu_input("x", factor * FEEDS["x"])
+            session.run_with_iobinding(binding)
+            seen += [binding.get_outputs()[0].numpy(), *binding.copy_outputs_to_cpu()]
+        return seen
+
+    assert_same(*map(program, sessions))
+
+
+def test_a_binding_follows_a_changing_shape(sessions):
+    session = ours.InferenceSession(CLASSIFIER, providers=ON_HOST)
+    binding = session.io_binding()
+    binding.bind_output("scores")
+    for batch in 3, 2:
+        binding.bind_cpu_input("x", random(batch, 40))
+        session.run_with_iobinding(binding)
+        assert_same(binding.copy_outputs_to_cpu(), sessions[1].run(["scores"], {"x": random(batch, 40)}))
+
+
+@pytest.mark.parametrize("rate", [np.array(3), np.array([3]), [3], np.array([[3]])], ids=repr)
+def test_a_scalar_input_takes_other_shapes(rate):
+    model = parse("""g (float[2] x, int64 rate) => (float[] y, int64 same) {
+        factor = Cast<to = 1>(rate)
+        y = Mul(x, factor)
+        same = Abs(rate)
+    }""").SerializeToString()
+    pair = ours.InferenceSession(model, providers=ON_HOST), theirs.InferenceSession(model)
+    assert_same(*(session.run(None, {"x": random(2), "rate": rate}) for session in pair))
+    assert pair[0].get_inputs()[1].shape == []
+
+
+@pytest.mark.parametrize("given", [str, Path.read_bytes])
+def test_an_entry_names_the_folder_of_the_external_data(tmp_path, given):
+    for folder, factor in ("beside", 1), ("named", -1):
+        model = onnx.load_from_string(CLASSIFIER)
+        model.graph.initializer[0].CopyFrom(numpy_helper.from_array(factor * random(40, 30), "w"))
+        (tmp_path / folder).mkdir()
+        onnx.save(model, tmp_path / folder / "model.onnx", save_as_external_data=True, location="weights")
+
+    def opened(ort, folder):
+        options = ort.SessionOptions()
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path / folder))
+        return ort.InferenceSession(given(tmp_path / "beside" / "model.onnx"), options)
+
+    session, wanted = opened(ours, "named"), opened(theirs, "named").run(None, FEEDS)
+    assert_same(session.run(None, FEEDS), wanted)
+    assert_same(pickle.loads(pickle.dumps(session)).run(None, FEEDS), wanted)
+    with pytest.raises(clinfer.ModelError, match="external data 'weights'"):
+        opened(ours, "missing")
+
+
+@pytest.mark.parametrize(
+    ("key", "usual", "other"),
+    [
+        ("session.gqa_value_layout", "BNSH", "BNHS"),
+        ("session.load_model_format", "ONNX", "ORT"),
+        ("session.compile_only", "0", "1"),
+    ],
+)
+def test_entries_that_change_the_meaning_are_refused(key, usual, other):
+    options = ours.SessionOptions()
+    options.add_session_config_entry(key, usual)
+    ours.InferenceSession(CLASSIFIER, options)
+    options.add_session_config_entry(key, other)
+    with pytest.raises(clinfer.OptionError, match=key):
+        ours.InferenceSession(CLASSIFIER, options)
+
+
+@pytest.mark.slow
+def test_a_preloading_server_can_fork(sessions, tmp_path):
+    onnx.save(onnx.load_from_string(CLASSIFIER), tmp_path / "model.onnx", save_as_external_data=True)
+    np.save(tmp_path / "x.npy", FEEDS["x"])
+    command = [sys.executable, Path(__file__).with_name("preloading_server.py"), tmp_path]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert ended.returncode == 0, ended.stderr
+    report = json.loads(ended.stdout)
+    assert report["available"] == ours.get_available_providers()
+    assert report["device"] == ours.get_device()
+    assert report["in_use"] == ours.InferenceSession(CLASSIFIER, providers=[CUDA]).get_providers()
+    assert report["refused"] == ["ModelError", "OptionError", "DeviceError"]
+    assert "fork" in report["too_late"]
+    for name in "first", "second", "parent":
+        for scores in np.load(tmp_path / f"{name}.npy"):
+            assert_same(scores, sessions[1].run(None, FEEDS)[0])
 
 
 def test_run_async(sessions):

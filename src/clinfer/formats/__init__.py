@@ -1,6 +1,8 @@
 """Model files into the graph's vocabulary. Internal."""
 
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from clinfer.errors import LimitError, ModelError, OptionError
@@ -8,16 +10,34 @@ from clinfer.formats.files import Bytes, open_file
 from clinfer.formats.hub import download
 from clinfer.formats.model import Model
 
-__all__ = ["ModelSource", "load_model"]
+__all__ = ["ModelSource", "SharedModel", "load_model"]
 
-ModelSource = str | os.PathLike[str] | bytes
+
+class SharedModel:
+    """A model that is loaded once, for any number of sessions. It pickles as the function that loads it."""
+
+    def __init__(self, load: Callable[[], Model]) -> None:
+        self._load = load
+        self.loaded = functools.cache(load)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SharedModel, (self._load,)
+
+
+ModelSource = str | os.PathLike[str] | bytes | SharedModel
 HUB_PREFIX = "hf://"
 
 
-def load_model(source: ModelSource, signature: str | None = None) -> Model:
-    """The format is told from the contents. `signature` picks one of a TFLite model's."""
+def load_model(source: ModelSource, signature: str | None = None, data_folder: str | None = None) -> Model:
+    """The format is told from the contents. `signature` picks one of a TFLite model's.
+
+    External data is looked for in `data_folder`, or else beside the model.
+    """
+    if isinstance(source, SharedModel):
+        return source.loaded()
+    folder = None if data_folder is None else Path(data_folder)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(memoryview(bytes(source)), None, signature)
+        return _parse(memoryview(bytes(source)), folder, signature)
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model is a path, bytes or an hf:// address, not {type(source).__name__}")
     if isinstance(source, str) and source.startswith(HUB_PREFIX):
@@ -25,7 +45,7 @@ def load_model(source: ModelSource, signature: str | None = None) -> Model:
     else:
         path = Path(source)
     try:
-        return _parse(open_file(path, "the model"), path.parent, signature)
+        return _parse(open_file(path, "the model"), folder or path.parent, signature)
     except ModelError as error:
         raise type(error)(f"{source}: {error}") from error
 

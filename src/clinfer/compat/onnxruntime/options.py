@@ -1,5 +1,7 @@
 """`SessionOptions`, `RunOptions` and their enums. docs/compat.md says which have a meaning here."""
 
+import logging
+import os
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NoReturn
@@ -7,6 +9,11 @@ from typing import NoReturn
 from clinfer.compat.errors import failure
 from clinfer.compat.onnxruntime import errors
 from clinfer.errors import OptionError
+
+_ONLY_VALUES = {"session.gqa_value_layout": "BNSH", "session.load_model_format": "ONNX", "session.compile_only": "0"}
+"""Entries that would change how the model, its inputs or its runs are understood."""
+
+log = logging.getLogger("clinfer")
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -70,6 +77,23 @@ class SessionOptions:
         raise failure(OptionError, errors.NotImplemented, message)
 
     add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+
+
+def check_session_options(options: SessionOptions) -> None:
+    """Refuses what cannot be honoured, and tells of files that will not be written."""
+    for key, only in _ONLY_VALUES.items():
+        if (value := options._entries.get(key) or only) != only:
+            raise failure(OptionError, errors.NotImplemented, f"the entry {key} can only be {only!r}, not {value!r}")
+    if options.optimized_model_filepath:
+        log.warning("%s is not written: clinfer caches compiled programs instead", options.optimized_model_filepath)
+    if options._entries.get("ep.context_enable") == "1":
+        log.warning("ep.context_enable writes no model: clinfer caches compiled programs instead")
+
+
+def data_folder(options: SessionOptions) -> str | None:
+    """Where the model's external data is, if not beside it."""
+    folder = options._entries.get("session.model_external_initializers_file_folder_path")
+    return os.path.abspath(folder) if folder else None
 
 
 @dataclass(slots=True, eq=False)

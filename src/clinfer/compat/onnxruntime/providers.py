@@ -1,13 +1,14 @@
 """Execution providers. Whichever a program names, the model runs on the best OpenCL device."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from clinfer.compat.options import session_options
+from clinfer.compat.onnxruntime.probe import devices
 from clinfer.errors import OptionError
 from clinfer.gpus import best_drivers_gpus, numbered_gpu
-from clinfer.opencl import Device, devices
+from clinfer.opencl import Device
+from clinfer.opencl.device import choose
 
 OPENCL, CUDA, CPU = "OpenCLExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
 _FOR_GPUS = tuple(f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "MIGraphX", "ROCM", "Dml", "WebGpu"))
@@ -52,13 +53,21 @@ def requests_of(providers: Providers | None, options: ProviderOptions | None) ->
     return requests
 
 
-def options_for(requests: Requests, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """For `Session`: our provider's options, and the GPU that another's `device_id` names."""
-    options = {**defaults, **session_options(requests.get(OPENCL, {}))}
+def numbered_device(
+    requests: Requests, options: Mapping[str, Any], listing: Callable[[], Sequence[Device]]
+) -> Mapping[str, Any]:
+    """`Session`'s options, with the GPU that a provider's `device_id` names if they name no device."""
     numbers = [given["device_id"] for name, given in requests.items() if name in _FOR_GPUS and "device_id" in given]
-    if numbers and "device" not in options and (gpus := best_drivers_gpus(devices())):
-        options["device"] = numbered_gpu(gpus, numbers[0])
+    if numbers and "device" not in options and (gpus := best_drivers_gpus(listing())):
+        return {**options, "device": numbered_gpu(gpus, numbers[0])}
     return options
+
+
+def expected_gpu(requests: Requests) -> Device | None:
+    """The device that a GPU's provider will get, or None if no such provider is named."""
+    if requests.keys().isdisjoint(_FOR_GPUS):
+        return None
+    return numbered_device(requests, {}, devices).get("device") or choose(devices(), "auto")
 
 
 def in_use(requests: Requests, device: Device | None) -> dict[str, dict[str, str]]:

@@ -1,31 +1,31 @@
 """`InferenceSession` over `Session`."""
 
 import copy
-import logging
+import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from clinfer.compat.errors import failure
-from clinfer.compat.onnxruntime import description, errors
+from clinfer.compat.onnxruntime import description, errors, probe
 from clinfer.compat.onnxruntime.description import ModelMetadata, NodeArg
-from clinfer.compat.onnxruntime.options import RunOptions, SessionOptions
-from clinfer.compat.onnxruntime.providers import OPENCL, ProviderOptions, Providers, in_use, options_for, requests_of
+from clinfer.compat.onnxruntime.opening import SessionOpener, load_leniently
+from clinfer.compat.onnxruntime.options import RunOptions, SessionOptions, check_session_options, data_folder
+from clinfer.compat.onnxruntime.providers import OPENCL, ProviderOptions, Providers, in_use, requests_of
 from clinfer.compat.onnxruntime.trace import write_trace
 from clinfer.compat.onnxruntime.values import IOBinding, OrtValue
-from clinfer.compat.options import OWN_OPTIONS, with_cpu_threads
+from clinfer.compat.options import OWN_OPTIONS, session_options
 from clinfer.errors import Error, InputError, ModelError, OptionError
+from clinfer.formats import SharedModel
 from clinfer.session import Session
-
-log = logging.getLogger("clinfer")
 
 
 class InferenceSession:
     """clinfer's own options go with the provider "OpenCLExecutionProvider". `clinfer_session` does the work."""
 
     _defaults: ClassVar[Mapping[str, Any]] = {}
-    clinfer_session: Session
 
     def __init__(
         self,
@@ -43,36 +43,49 @@ class InferenceSession:
         if misplaced := {name: value for name, value in unused.items() if name in OWN_OPTIONS}:
             message = f"clinfer's own options go with its provider: providers=[({OPENCL!r}, {misplaced})]"
             raise failure(OptionError, TypeError, message)
-        self._source = os.fspath(path_or_bytes)
+        source = os.fspath(path_or_bytes)
         self._options = options = copy.deepcopy(sess_options) or SessionOptions()
-        outline = description.read_outline(self._source)
+        check_session_options(options)
+        outline = description.read_outline(source)
+        source = source if isinstance(source, bytes) else str(Path(source).absolute())
+        self._model = SharedModel(functools.partial(load_leniently, source, data_folder(options)))
         self.set_providers(providers, provider_options)
 
         description.fix_extents(outline, options._extents_by_name, options._extents_by_denotation)
         declared, self._outputs = description.node_args(outline)
-        self._inputs = [declared.pop(info.name) for info in self.clinfer_session.inputs]
+        self._inputs = [declared.pop(info.name) for info in self._model.loaded().inputs]
         self._initializers = list(declared.values()) if outline.ir_version >= 4 else []
         self._metadata = description.metadata(outline)
         self._absent = {each.name: None for each in self._inputs if each.type.startswith("optional")}
         self._profiling = options.enable_profiling
         self._profiled_feeds: Mapping[str, Any] | None = None
-        if options.optimized_model_filepath:
-            log.warning("%s is not written: clinfer caches compiled programs instead", options.optimized_model_filepath)
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
-        """Loads the model again."""
+        """Starts afresh. Unless OpenCL has started here already, the device is opened only at the first use."""
         try:
             requests = requests_of(providers, provider_options)
-            options = options_for(requests, self._defaults)
+            options = {**self._defaults, **session_options(requests.get(OPENCL, {}))}
             if self._options._entries.get("session.disable_cpu_ep_fallback") == "1":
                 options.setdefault("backends", ["fused"])
-            options = with_cpu_threads(options, max(int(self._options.intra_op_num_threads), 0))
-            self.clinfer_session = Session(self._source, **options)
+            self._model.loaded()
+            opener = SessionOpener(self._model, options, requests, max(int(self._options.intra_op_num_threads), 0))
+            if probe.opencl_started():
+                self.clinfer_session = opener.open()
+                device = self.clinfer_session.device
+            else:
+                device, self._opener = opener.check(), opener
+                vars(self).pop("clinfer_session", None)
         except Error as error:
             raise errors.as_theirs(error, loading=True) from None
-        self._providers = in_use(requests, self.clinfer_session.device)
+        self._providers = in_use(requests, device)
+
+    @functools.cached_property
+    def clinfer_session(self) -> Session:
+        # If threads come here together, all take the first one's session.
+        session: Session = vars(self).setdefault("clinfer_session", self._opener.open())
+        return session
 
     def get_providers(self) -> list[str]:
         return list(self._providers)

@@ -74,7 +74,9 @@ class IOBinding:
         self._output_names = [each.name for each in session.get_outputs()]
         self._inputs: dict[str, OrtValue] = {}
         self._targets: dict[str, OrtValue | None] = {}
-        """None where each run makes a new value."""
+        """None where a run makes the value."""
+        self._made: dict[str, OrtValue] = {}
+        """The values that runs have made. Later runs write into them, as long as they fit."""
         self._results: list[OrtValue] = []
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -90,6 +92,7 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue | None) -> None:
         self._targets[_known(name, self._output_names, "output")] = ortvalue
+        self._made.pop(name, None)
 
     def bind_output(
         self,
@@ -114,6 +117,7 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         self._targets.clear()
+        self._made.clear()
         self._results.clear()
 
     def synchronize_inputs(self) -> None:
@@ -125,10 +129,19 @@ class IOBinding:
         if not self._targets:
             raise failure(InputError, errors.Fail, "no output is bound")
         self._results = session.run_with_ort_values(list(self._targets), self._inputs, run_options)
-        for place, target in enumerate(self._targets.values()):
-            if target is not None:
-                target.update_inplace(self._results[place])
+        for place, (name, target) in enumerate(self._targets.items()):
+            result = self._results[place]
+            if target is None and name in self._made and _alike(self._made[name], result):
+                target = self._made[name]
+            if target is None:
+                self._made[name] = result
+            else:
+                target.update_inplace(result)
                 self._results[place] = target
+
+
+def _alike(old: OrtValue, new: OrtValue) -> bool:
+    return old.is_tensor() and new.is_tensor() and (old.shape(), old.numpy().dtype) == (new.shape(), new.numpy().dtype)
 
 
 def _known(name: str, names: Collection[str], role: str) -> str:
