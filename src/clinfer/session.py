@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, Literal, Self
 from weakref import WeakSet
 
@@ -16,6 +17,7 @@ from clinfer.errors import ClosedError, DeviceError, Error, InputError, ModelErr
 from clinfer.formats import ModelSource, load_model
 from clinfer.formats.model import Model, TensorInfo, Values
 from clinfer.opencl import Context, Device, DeviceArray
+from clinfer.opencl.quirks.lasting_failures import LASTING_FAILURES
 from clinfer.progress import Progress, silent
 from clinfer.recipe import Recipe
 from clinfer.runtime.compiler import Compiler
@@ -121,6 +123,8 @@ class Session:
                 )
                 chains = chain_kernels and options.backends.device == "fused"
                 target = target_for(context, family, quirks=quirks, chains=chains)
+                if quirks and LASTING_FAILURES.is_on(context):
+                    options = replace(options, check_each_launch=False)
                 compiler = Compiler(context, target, options, tuner, progress)
             self._engine = Engine(self._model, compiler)
         except BaseException:

@@ -55,6 +55,12 @@ def read(context, buffer, launch):
     context.queue.read(buffer, X.copy())
 
 
+def last_launch(context, buffer, launch):
+    countdown.value += 2  # The first two have no event to fail.
+    context.queue.run([launch] * 3, check_each=False)
+    context.queue.wait()
+
+
 def mapped(context, buffer, launch):
     with context.queue.mapped(buffer, "write") as memory:
         memory[:] = 0
@@ -82,6 +88,7 @@ USES = {
     "stream": of_session(streamed, chain_kernels=False),
     "profile": of_session(lambda session, given: session.profile({"x": X}), chain_kernels=False),
     "read": of_queue(read),
+    "last_launch": of_queue(last_launch),
     "mapped": of_queue(mapped),
     "event": of_queue(event),
     "other_thread": of_queue(other_thread),

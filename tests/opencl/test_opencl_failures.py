@@ -18,6 +18,7 @@ COMMANDS = {
     "stream": 12,
     "profile": 8,
     "read": 5,
+    "last_launch": 1,
     "mapped": 4,
     "event": 2,
     "other_thread": 1,

@@ -103,8 +103,10 @@ class ProfilingQueue(Queue):
         self.flush()
         self._pending.append((kernel.name if label is None else label, "kernel", first, last, count))
 
-    def run(self, launches: Iterable[Launch], flush_every: int = 0, *, labels: Iterable[str] = ()) -> None:
-        """Record each launch under its label, or its kernel's name when the labels run out."""
+    def run(
+        self, launches: Iterable[Launch], flush_every: int = 0, check_each: bool = True, *, labels: Iterable[str] = ()
+    ) -> None:
+        """Record each launch under its label, or its kernel's name when the labels run out. Each is checked."""
         names = iter(labels)
         for count, launch in enumerate(launches, 1):
             self._record(next(names, launch.kernel.name), "kernel", self._enqueue(launch))

@@ -24,8 +24,9 @@ from clinfer.opencl.resource import Resource
 
 _enqueue_kernel = loader.function("clEnqueueNDRangeKernel")
 _enqueue_copy: Handle = cl.enqueue_copy
+_adopt_event: Handle = cl.Event.from_int_ptr
 
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_LATE = "the command failed on the device, after it was queued"
 _MOST_UNCHECKED = 256
 _MAP_FLAGS = {
     "read": cl.map_flags.READ,
@@ -48,7 +49,7 @@ class Event:
     def wait(self) -> None:
         """Raises if this command failed, or one before it on its queue."""
         with calls:
-            failure = failure_among([self.handle], wait=True)
+            failure = failure_among([self.handle])
             if self._queue:
                 self._queue._check(self)
                 self._queue._raise_failure()
@@ -89,11 +90,14 @@ class Queue(Resource):
         enqueued = self._enqueue(Launch(kernel, groups, group_size))
         return enqueued if event else None
 
-    def run(self, launches: Iterable[Launch], flush_every: int = 0) -> None:
-        """Enqueue launches as fast as can be. Mali needs `flush_every` at a few dozen."""
+    def run(self, launches: Iterable[Launch], flush_every: int = 0, check_each: bool = True) -> None:
+        """Enqueue launches as fast as can be. Mali needs `flush_every` at a few dozen.
+
+        Unless `check_each`, only the last is checked for failure, which is enough where one fails all that follow.
+        """
         commands: list[Handle] = []
         try:
-            self._launch(launches, commands, flush_every)
+            self._launch(launches, commands, flush_every, check_each)
         finally:
             if commands:
                 self._track(*commands)
@@ -199,33 +203,40 @@ class Queue(Resource):
     def release(self) -> None:
         if not calls.forked:
             with self._checking:
+                for event in list(self._unchecked):
+                    event._commands = ()
                 self._unchecked.clear()
         super().release()
 
     def _drain(self) -> None:
         """As `wait`, but silent about a failure that was raised before, which suits closing."""
         with calls:
-            last = None
-            with suppress(IndexError):
+            try:
                 last = self._unchecked[-1]
+            except IndexError:
+                last = None
             self.handle.finish()
             if last:
                 self._check(last)
 
-    def _launch(self, launches: Iterable[Launch], commands: list[Handle], flush_every: int = 0) -> None:
-        """Adds each launch's pyopencl event to `commands`, which are the caller's to check."""
-        handle, made, adopt = self.handle, c_void_p(), cl.Event.from_int_ptr
-        queue, into = c_void_p(handle.int_ptr), byref(made)
+    def _launch(
+        self, launches: Iterable[Launch], commands: list[Handle], flush_every: int = 0, each: bool = True
+    ) -> None:
+        """Adds the pyopencl event of each launch, or of the last, to `commands`, which are the caller's to check."""
+        handle, made = self.handle, c_void_p()
+        queue, pointer = c_void_p(handle.int_ptr), byref(made)
+        unwatched = len(launches) - 1 if not each and isinstance(launches, list | tuple) else 0
         with calls:
-            for launch in launches:
-                kernel = launch.kernel._ready
+            for count, launch in enumerate(launches, 1):
+                kernel, into = launch.kernel._ready, pointer if count > unwatched else None
                 if kernel is None:
                     raise _not_ready(launch.kernel)
                 if status := _enqueue_kernel(queue, kernel, *launch._range, into):
                     what = f"kernel {launch.kernel.name!r} as {launch.groups} groups of {launch.group_size}"
                     loader.check(_enqueue_kernel, status, what)
-                commands.append(adopt(made.value or 0, False))
-                if flush_every and len(commands) % flush_every == 0:
+                if into is not None:
+                    commands.append(_adopt_event(made.value, False))
+                if flush_every and count % flush_every == 0:
                     handle.flush()
 
     def _enqueue(self, launch: Launch) -> Event:
@@ -239,20 +250,24 @@ class Queue(Resource):
         event._commands, event._queue = commands, self
         self._unchecked.append(event)
         if len(self._unchecked) > _MOST_UNCHECKED:
-            with calls, suppress(IndexError):
-                self._unchecked[0].wait()
+            with suppress(IndexError):  # Another thread may have checked them meanwhile.
+                self._unchecked[_MOST_UNCHECKED // 2].wait()
         return event
 
     def _check(self, last: Event) -> None:
         """Looks at the commands up to one that has ended. Threads may share a queue, so it remembers a failure."""
         with self._checking:
-            while last._commands and self._unchecked:
-                event = self._unchecked[0]
-                failure = None if self._failure else failure_among(event._commands)
-                self._failure, event._commands = self._failure or failure, ()
+            if not last._commands:
+                return
+            events = list(self._unchecked)
+            del events[events.index(last) + 1 :]
+            failure = None if self._failure else failure_among([each for event in events for each in event._commands])
+            self._failure = self._failure or failure
+            for event in events:
+                event._commands = ()
                 self._unchecked.popleft()
-                if failure:
-                    self._raise_failure()
+        if failure:
+            self._raise_failure()
 
     def _raise_failure(self) -> None:
         if self._failure:
@@ -273,27 +288,28 @@ class Queue(Resource):
         return event
 
 
-def failure_among(commands: Sequence[Handle], wait: bool = False) -> OpenCLError | None:
-    """Of the first command that failed. Unless `wait`, they are expected to have ended, and only asked."""
-    for command in commands:
-        if wait or (status := command.get_info(_STATUS)) > 0:
-            try:
-                command.wait()
-            except cl.Error:
-                if command.get_info(_STATUS) >= 0:
-                    raise
-            status = command.get_info(_STATUS)
-        if status < 0:
-            kinds: Handle = cl.command_type
-            kind = kinds.to_string(command.command_type, "%d")
-            return OpenCLError(f"CL_COMMAND_{kind}", status, "the command failed on the device, after it was queued")
+def failure_among(commands: Sequence[Handle]) -> OpenCLError | None:
+    """Waits for pyopencl events, and gives the failure of the first whose command failed."""
+    try:
+        if commands:
+            cl.wait_for_events(commands)
+    except cl.Error as error:
+        said: Handle = error
+        failure = OpenCLError(said.routine, said.code, _LATE)
+        with suppress(cl.Error):  # The context may be beyond answering.
+            for command in commands:
+                if (status := command.command_execution_status) < 0:
+                    kinds: Handle = cl.command_type
+                    return OpenCLError(f"CL_COMMAND_{kinds.to_string(command.command_type, '%d')}", status, _LATE)
+        return failure
     return None
 
 
 def map_bytes(queue: Handle, buffer: Handle, access: str, offset: int, nbytes: int) -> Handle:
     """An array of bytes that stays mapped until its base is released or dropped."""
     array, done = _map(queue, buffer, access, offset, nbytes)
-    Event(done).wait()
+    if failure := failure_among([done]):
+        raise failure
     return array
 
 

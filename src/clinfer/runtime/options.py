@@ -13,3 +13,4 @@ class Options:
     share_scratch: bool = True
     reuse_tensors: bool = True
     chain_kernels: bool = True
+    check_each_launch: bool = True

@@ -95,7 +95,7 @@ class Queued:
 
     def _launch(self, queue: Queue, stretch: Stretch) -> None:
         try:
-            queue.run(stretch.launches, self._flush_period)
+            queue.run(stretch.launches, self._flush_period, self._compiler.options.check_each_launch)
         except OpenCLError as error:
             if self._has_run or error.name not in ("CL_OUT_OF_RESOURCES", "CL_INVALID_WORK_GROUP_SIZE"):
                 raise

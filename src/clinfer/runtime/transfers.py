@@ -15,6 +15,7 @@ PIECE = 1 << 20
 
 MOST_STAGED = 256 << 20
 COPIERS = 4
+_NO_BYTES: Array = np.empty(0, np.uint8)
 
 
 class Transfers:
@@ -24,6 +25,7 @@ class Transfers:
         self._context = context
         self._staged = not context.device.shares_host_memory
         self._staging: PinnedMemory | None = None
+        self._bytes = _NO_BYTES
         self._copiers = ThreadPoolExecutor(COPIERS, "clinfer-copy")
         self._used = 0
         self._arrivals: list[tuple[Array, Array]] = []
@@ -33,17 +35,17 @@ class Transfers:
         if self._unfinished:  # The last run was interrupted.
             self._context.wait()
         self._unfinished = True
-        if self._staged and (self._staging.array.size if self._staging else 0) < self._used <= MOST_STAGED:
+        if self._staged and self._bytes.size < self._used <= MOST_STAGED:
             self._release_staging()
             with suppress(DeviceError):  # Pageable memory is only slower.
                 self._staging = self._context.pinned(self._used)
+                self._bytes = self._staging.array
         self._used, self._arrivals = 0, []
 
     def _room(self, nbytes: int) -> Array | None:
         """None until the staging area has grown to what the last run asked for."""
         start, self._used = self._used, self._used + nbytes + -nbytes % 256
-        fits = self._staging is not None and self._used <= self._staging.array.size
-        return self._staging.array[start : start + nbytes] if self._staging and fits else None
+        return self._bytes[start : start + nbytes] if self._staging and self._used <= self._bytes.size else None
 
     def upload(self, queue: Queue, array: Array, buffer: Buffer, offset: int) -> None:
         room = self._room(array.nbytes)
@@ -80,7 +82,7 @@ class Transfers:
         return not self._unfinished
 
     def _release_staging(self) -> None:
-        staging, self._staging = self._staging, None
+        staging, self._staging, self._bytes = self._staging, None, _NO_BYTES
         if staging:
             staging.release()
 

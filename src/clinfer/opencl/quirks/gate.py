@@ -11,12 +11,22 @@ from clinfer.opencl.quirks.in_process import IN_PROCESS
 from clinfer.opencl.quirks.inline_ptx import INLINE_PTX
 from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
 from clinfer.opencl.quirks.large_local_memory import LARGE_LOCAL_MEMORY
+from clinfer.opencl.quirks.lasting_failures import LASTING_FAILURES
 from clinfer.opencl.quirks.unknown_cpu import UNKNOWN_CPU
 
 if TYPE_CHECKING:
     from clinfer.opencl.context import Context
 
-QUIRKS = (UNKNOWN_CPU, CLANG_EXTENSIONS, IN_PROCESS, INLINE_PTX, LARGE_GROUPS, LARGE_LOCAL_MEMORY, GLOBAL_BARRIER)
+QUIRKS = (
+    UNKNOWN_CPU,
+    CLANG_EXTENSIONS,
+    IN_PROCESS,
+    INLINE_PTX,
+    LARGE_GROUPS,
+    LARGE_LOCAL_MEMORY,
+    GLOBAL_BARRIER,
+    LASTING_FAILURES,
+)
 
 
 def prepare_driver(context: "Context") -> None:

@@ -36,7 +36,7 @@ class Quirk:
     only_where_tried: bool
     """For a quirk that could end the process before its check has an answer."""
     check: Callable[["Context"], None] | None
-    """Raises `CheckFailed` or `OpenCLError`. None for a quirk that is checked at every use."""
+    """Raises `CheckFailed` or `OpenCLError`. None where the quirk's file says why there is none."""
     needs: tuple["Quirk", ...] = ()
     _verdicts: dict[Device, str | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
