@@ -5,6 +5,7 @@ Plain operators are preferred to built-in functions, which the embedded CPU driv
 
 from collections.abc import Sequence
 
+from clinfer.kernels.target import Target
 from clinfer.kernels.values import BYTES, Value, is_float, literal, vector_type
 
 _SAME_NAME = "floor ceil sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf"
@@ -44,6 +45,12 @@ _FLOAT_ON_CPU = {
     "floor": "floor_{type}({a})",
     "ceil": "-floor_{type}(-{a})",
 }
+# A last bit decides Floor(n / n) and a quantization step, perhaps in a later kernel. Doubles are always rounded right.
+_CORRECTED = {
+    "div": "quotient_{type}({a}, {b})",
+    "floor_div": "floor(quotient_{type}({a}, {b}))",
+    "sqrt": "root_{type}({a})",
+}
 _INTEGER = {
     "abs": "{a} < {zero} ? -{a} : {a}",
     "div": "div_{type}({a}, {b})",
@@ -67,7 +74,7 @@ COMBINING = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 """The operator behind each combiner of a reduction."""
 
 
-def apply(op: str, operands: Sequence[Value], cpu: bool = False, second_is_number: bool = False) -> Value:
+def apply(op: str, operands: Sequence[Value], target: Target, second_is_number: bool = False) -> Value:
     """`second_is_number` promises that the second operand is not NaN."""
     lanes = max(operand.lanes for operand in operands)
     a, b = operands[0].spread(lanes), operands[-1].spread(lanes)
@@ -76,20 +83,24 @@ def apply(op: str, operands: Sequence[Value], cpu: bool = False, second_is_numbe
     patterns = [_FLOAT if is_float(a.scalar) else _INTEGER, _ANY]
     if is_float(a.scalar) and not second_is_number:
         patterns.insert(0, _KEEPING_NAN)
-    if cpu and a.scalar == "float":
+    if target.cpu and a.scalar == "float":
         patterns.insert(0, _FLOAT_ON_CPU)
-    if cpu and op == "mul_high_rounded" and a.scalar == "int" and lanes >= 4:
+    if not target.correctly_rounded_division and a.scalar == "float":
+        patterns.insert(0, _CORRECTED)
+    if target.cpu and op == "mul_high_rounded" and a.scalar == "int" and lanes >= 4:
         patterns.insert(0, {op: "mul_high_by_halves_{type}({a}, {b})"})
     zero, one, last_bit = (literal(number, a.scalar).spread(lanes) for number in (0, 1, 8 * BYTES[a.scalar] - 1))
     pattern = next(table[op] for table in patterns if op in table)
     return Value(pattern.format(a=a, b=b, zero=zero, one=one, last_bit=last_bit, type=a.type), a.scalar, lanes)
 
 
-def calls_library(op: str, scalar: str) -> bool:
+def calls_library(op: str, scalar: str, target: Target) -> bool:
     """Whether a CPU computes it by a built-in function."""
     if not is_float(scalar) or op not in _FLOAT:
         return False
-    return scalar == "double" or op not in (*_FLOAT_ON_CPU, "div")
+    if op == "div" and target.correctly_rounded_division:
+        return scalar == "double"
+    return scalar == "double" or op not in _FLOAT_ON_CPU
 
 
 def _truth(comparison: str, operand: Value) -> Value:

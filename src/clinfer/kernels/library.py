@@ -80,6 +80,29 @@ _DEFINITIONS = {
             const $T r = fmod(a, b);
             return (r != ($T)(0)) & ((r < ($T)(0)) != (b < ($T)(0))) ? r + b : r;
         }""",
+    "quotient": """
+        // Correctly rounded, however rough the device's division. Mantissas keep the remainders from underflowing.
+        static inline $T quotient_$T($T a, $T b) {
+            $I above, below;
+            const $T x = frexp(a, &above), y = frexp(b, &below);
+            const $T inverse = 1.0f / y;
+            const $T rough = x * inverse, near = fma(fma(-rough, y, x), inverse, rough), rest = fma(-near, y, x);
+            const $T next = as_$T(as_$I(near) + ((as_$I(rest) ^ as_$I(x)) >> 31 | 1));
+            const $T best = fabs(fma(-next, y, x)) < fabs(rest) ? next : near;
+            return (rough == 0.0f) | (rest != rest) ? rough : ldexp(best, above - below);
+        }""",
+    "root": """
+        // Correctly rounded, however rough the device's square root: a step of Newton's, then Tuckerman's test.
+        static inline $T root_$T($T a) {
+            $I power;
+            const $T mantissa = frexp(a, &power), x = (power & 1) == 1 ? mantissa + mantissa : mantissa;
+            const $T rough = sqrt(x);
+            const $T step = 0.5f / rough;
+            const $T near = fma(fma(-rough, rough, x), step, rough);
+            const $T down = as_$T(as_$I(near) - 1), up = as_$T(as_$I(near) + 1);
+            const $T best = fma(-down, near, x) <= 0.0f ? down : fma(-up, near, x) > 0.0f ? up : near;
+            return (x > 0.0f) & (x < INFINITY) ? ldexp(best, power >> 1) : rough;
+        }""",
     "div": """
         // A CPU traps on a zero divisor, and on the lowest number over -1.
         static inline $T div_$T($T a, $T b) {

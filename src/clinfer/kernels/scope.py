@@ -154,9 +154,11 @@ class Scope:
             return arithmetic.bitcast(operands[0], scalar)
         if step.op == "not" and step.dtype == "bool":
             return self.apply("xor", operands[0], literal(1, scalar))
-        if self.writer.target.narrow_library and arithmetic.calls_library(step.op, operands[0].scalar):
+        if self.writer.target.narrow_library and arithmetic.calls_library(
+            step.op, operands[0].scalar, self.writer.target
+        ):
             return self._in_fours(step.op, operands)
-        return arithmetic.apply(step.op, operands, self.writer.target.cpu, _is_number(self.steps[step.inputs[-1]]))
+        return arithmetic.apply(step.op, operands, self.writer.target, _is_number(self.steps[step.inputs[-1]]))
 
     def _in_fours(self, op: str, operands: list[Value]) -> Value:
         lanes = max(each.lanes for each in operands)
@@ -168,7 +170,7 @@ class Scope:
         return whole[0]._replace(text=f"({whole[0].type})({low}, {high})")
 
     def apply(self, op: str, *operands: Value) -> Value:
-        return arithmetic.apply(op, operands, self.writer.target.cpu)
+        return arithmetic.apply(op, operands, self.writer.target)
 
     def total(self, values: Iterable[Value], combiner: str = "sum") -> Value:
         op = arithmetic.COMBINING[combiner]
