@@ -2,10 +2,15 @@
 
 import numpy as np
 import pytest
-from core.harness import assert_close
+from core.harness import Sketch, assert_close
 from core.onnx_sketch import OnnxSketch, oracle
 
 from clinfer import Session
+from clinfer.backends.names import parse_backends
+from clinfer.inspection import inspect
+from clinfer.kernels import Target, template_for
+from clinfer.runtime.blueprint import draw_up
+from clinfer.runtime.options import Options
 
 
 @pytest.fixture(params=["layered", pytest.param("fused", marks=pytest.mark.slow)])
@@ -68,6 +73,43 @@ def test_a_tiny_scale(check):
     x = m.floats(5, 8)
     scale = m.node("Mul", m.node("ReduceMax", x), 1e-8)
     check(m, m.node("Mul", x, scale))
+
+
+def opposed(operator, x, plus, minus):
+    """A product whose inputs are all `x`, and whose weights are 64 of `plus` and 64 of `minus` in each column."""
+    m, weights = OnnxSketch(), np.repeat(np.float32([plus, minus]), 64)[:, None] * np.ones(32, "f4")
+
+    def stored(values):
+        """A model's own inputs stay in single precision, so this goes through a layer."""
+        return m.node("MatMul", m.feed(values), np.eye(values.shape[-1], dtype="f4"))
+
+    if operator == "Conv":
+        picture = m.node("Conv", m.feed(np.full((1, 128, 3, 3), x, "f4")), np.eye(128, dtype="f4")[..., None, None])
+        return m, m.node("Conv", picture, weights.T[..., None, None])
+    if operator == "activations":
+        weights = m.node("MatMul", m.feed(np.pad(weights, [(0, 0), (0, 96)])), np.eye(128, 32, dtype="f4"))
+    return m, m.node("MatMul", stored(np.full((5, 128), x, "f4")), weights)
+
+
+@pytest.mark.parametrize("operator", ["MatMul", "Conv", "activations"])
+def test_products_beyond_the_range_of_half(context, operator):
+    """Four products overflow, or one does, or all vanish. Every tensor fits."""
+    for x, plus, minus in [(100, 200, -199), (1000, 200, -199), (2**-12, 2**-13, 2**-13)]:
+        m, output = opposed(operator, x, plus, minus)
+        with Session(m.model(output), context, "fp16", family="mobile") as session:
+            np.testing.assert_array_equal(session.run(m.feeds)[output], 64 * x * (plus + minus))
+            last = inspect(session, m.feeds).steps[-1]
+        assert ("half=1" in last.schedule) == ("cl_khr_fp16" in context.device.extensions)
+
+
+def test_squares_are_not_rounded_to_half_on_their_way_into_a_product():
+    """Tensor cores would do that, so only the product of the plain values may use them."""
+    b, target = Sketch(True), Target("nvidia", 132, 512, 48 << 10, 4)
+    x = b.matmul(b.floats(64, 64), b.weights(64, 64))
+    square = b.slice_axis(x, 0, 0, 32)
+    graph = b.graph([b.matmul(each, b.weights(64, 64)) for each in (b.mul(square, square), square)])
+    work = draw_up(graph, Options(parse_backends(["fused"]), True), target).work.values()
+    assert [template_for(each.computation, target).name for each in work][1:] == ["tiled", "tensor"]
 
 
 def test_named_layers_stay_in_single_precision(context):

@@ -59,9 +59,9 @@ class Computation(NamedTuple):
     def is_half(self, number: int) -> bool:
         """Whether a step draws on memory in half precision, so that rounding it to half loses nothing more."""
         step = self.steps[number]
-        return (
-            step.attr("stored") == "float16" if step.op in ("input", "weights") else any(map(self.is_half, step.inputs))
-        )
+        if step.op in ("input", "weights"):
+            return bool(step.attr("stored") == "float16")
+        return "large" not in dict(step.attrs) and any(map(self.is_half, step.inputs))
 
     def bounds(self, number: int) -> tuple[float, float]:
         """Of an integer step's values. Infinite unless they come from 16 bits or fewer."""

@@ -1,4 +1,4 @@
-"""Decides which tensors may be stored in half precision. Arithmetic stays in single precision throughout."""
+"""Decides which tensors may be stored in half precision. Sums stay in single precision throughout."""
 
 from collections.abc import Callable, Collection
 
@@ -20,12 +20,17 @@ def fits_half(constant: Constant) -> bool:
     return bool(max(-float(values.min()), float(values.max())) <= LARGEST_HALF)
 
 
-def halvable(graph: Graph, kept_layers: Collection[str], fits: Callable[[Constant], bool]) -> set[Tensor]:
-    """Left out are sums, powers, masks and what follows from them, positions and angles, and the named layers."""
+def beyond_half(graph: Graph, fits: Callable[[Constant], bool]) -> set[Tensor]:
+    """The tensors that may exceed half's range: sums, powers, masks and what follows from them."""
     large: set[Tensor] = set()
     for node in graph.nodes:
         if node.dtype == np.float32 and _may_be_large(node, large, fits):
             large.add(node)
+    return large
+
+
+def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor]) -> set[Tensor]:
+    """Left out are the large tensors, positions and angles, and the named layers."""
     exact: set[Tensor] = set()
     kept: set[Tensor] = set()
     for node in reversed(graph.nodes):

@@ -14,7 +14,7 @@ from clinfer.graph import Constant, DType, Graph, Tensor
 from clinfer.kernels import Target, widest_head
 from clinfer.passes import optimise
 from clinfer.passes.groups import widen_groups
-from clinfer.passes.precision import fits_half, halvable
+from clinfer.passes.precision import beyond_half, fits_half, halvable
 from clinfer.passes.shortening import extremes, shortened
 from clinfer.passes.split_weights import split_weights
 from clinfer.passes.zero_points import move_zero_points
@@ -76,8 +76,9 @@ def draw_up(graph: Graph, options: Options, target: Target, verdict: Verdict = o
     groups = fuse(graph, lambda node: refusal(node, target.doubles, target.max_allocation), across_layers)
     results = [stored(tensor) for tensor in graph.outputs.values()]
     narrowed: dict[Tensor, DType] = {}
+    large = beyond_half(graph, partial(verdict, fits_half)) if options.half else set()
     if options.half:
-        narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, partial(verdict, fits_half)), HALF)
+        narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, large), HALF)
     if target.pair_product:
         narrowed |= shortened(graph, partial(verdict, extremes), target.byte_product)
     on_host = (tensor for group in groups if group.refusal for tensor in (*group.inputs, *group.outputs))
@@ -85,7 +86,7 @@ def draw_up(graph: Graph, options: Options, target: Target, verdict: Verdict = o
         narrowed.pop(tensor, None)
 
     storage = partial(_storage, narrowed)
-    work = {group: describe(group, storage) for group in groups if not group.refusal}
+    work = {group: describe(group, storage, large) for group in groups if not group.refusal}
     born = {tensor: turn for turn, group in enumerate(groups) for tensor in group.outputs}
     dies = {tensor: turn for turn, group in enumerate(groups) for tensor in group.inputs}
     dies.update(dict.fromkeys(results, len(groups)))

@@ -1,7 +1,7 @@
 """A group of nodes as the plain data that kernels are generated from, and what it costs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from clinfer.backends.fusion import Group, is_stack, stored
@@ -25,7 +25,8 @@ class Work:
         return sum(map(flops, self.group.members))
 
 
-def describe(group: Group, storage: Callable[[Tensor], DType]) -> Work:
+def describe(group: Group, storage: Callable[[Tensor], DType], large: Container[Tensor] = ()) -> Work:
+    """`large` holds the tensors that must not be rounded to half precision on their way into a product."""
     numbers: dict[Tensor, int] = {}
     steps: list[Step] = []
     inputs: list[Tensor] = []
@@ -37,6 +38,7 @@ def describe(group: Group, storage: Callable[[Tensor], DType]) -> Work:
         if tensor in group.members or tensor in group.loose:
             sources = tuple(map(own_argument if is_stack(tensor) else number_of, tensor.inputs))
             attrs = tuple(pair for pair in tensor.attrs.items() if pair[0] not in ("shape", "dtype"))
+            attrs += (("large", True),) * (tensor in large and tensor in group.loose)
             step = Step(tensor.op, sources, attrs, tensor.shape, dtype, tensor in group.members)
         elif tensor.constant is not None and _is_literal(tensor.constant):
             value = tensor.constant.array().item()

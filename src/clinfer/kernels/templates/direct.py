@@ -10,11 +10,13 @@ from clinfer.kernels.loops import unrolled
 from clinfer.kernels.product import Product
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.target import Target
-from clinfer.kernels.values import Value, vector_type
+from clinfer.kernels.values import Value, literal, vector_type
 from clinfer.kernels.varying import blocks, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
 
 IMAGE_WIDTH = 1024
+LEAST_PRODUCT = 2.0**-18
+"""Sums smaller than this for each of their products may have lost over a hundredth to underflow in half precision."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Direct(Schedule):
     """A work-item takes `rows` × `vectors` of four columns. A work-group is `down` × `across` work-items.
 
     With `image`, weights come through the texture cache. With `half`, each four products are made and added in half
-    precision before they join the single-precision sum.
+    precision before they join the single-precision sum. A work-item whose sums show that half's range was too small
+    makes them again in single precision.
     """
 
     name = "direct"
@@ -72,49 +75,70 @@ class Direct(Schedule):
     def write(self, kernel: KernelWriter) -> KernelCode:
         product = Product(kernel.computation)
         lanes = 4 if product.packable else widest(product.columns, 4)
-        width, deep = lanes * self.vectors, widest(product.run, 4)
-        tiles, panels, steps = blocks(product.rows, self.rows), blocks(product.columns, width), product.depth // deep
+        width = lanes * self.vectors
+        tiles, panels = blocks(product.rows, self.rows), blocks(product.columns, width)
         batch, panel = variable("batch", product.batch), variable("panel", panels)
         row = variable("tile", tiles) * self.rows + variable("i", self.rows)
-        operand = "half" if self.half else product.scalar
-
-        left = kernel.scope(deep)
-        sample = product.left(left, batch, left.clamped(row, product.rows), vector("step", steps, deep))
-        right, column = kernel.scope(lanes), vector("j", self.vectors, lanes)
+        each_row, each_vector = unrolled("i", self.rows), unrolled("j", self.vectors)
         if product.packable:
             product.pack(kernel, width, image_width=IMAGE_WIDTH * self.image)
-        terms = []
-        for part in range(deep):
-            k = variable("step", steps) * deep + Index(part)
-            if product.packable:
-                weight = product.packed(right, batch, panel, k, column)
-            else:
-                weight = product.right(right, batch, k, right.clamped(panel * width + column, product.columns))
-            terms.append(f"left[i]{f'.s{part}' * (deep > 1)} * {right.named(weight.spread(lanes).converted(operand))}")
-        added = Value(" + ".join(terms), operand, lanes).converted(product.scalar)
+
+        def sums(operand: str, deep: int) -> str:
+            """The loop that adds to `total`, `deep` products at a time."""
+            left, steps = kernel.scope(deep), product.depth // deep
+            sample = product.left(left, batch, left.clamped(row, product.rows), vector("step", steps, deep))
+            right, column, terms = kernel.scope(lanes), vector("j", self.vectors, lanes), []
+            for part in range(deep):
+                k = variable("step", steps) * deep + Index(part)
+                if product.packable:
+                    weight = product.packed(right, batch, panel, k, column)
+                else:
+                    weight = product.right(right, batch, k, right.clamped(panel * width + column, product.columns))
+                weight = right.named(weight.spread(lanes).converted(operand))
+                terms.append(f"left[i]{f'.s{part}' * (deep > 1)} * {weight}")
+            added = Value(" + ".join(terms), operand, lanes).converted(product.scalar)
+            return f"""
+                for (int step = 0; step < {steps}; step++) {{
+                    {vector_type(operand, deep)} left[{self.rows}];
+                    {each_row} {{
+                        {left}
+                        left[i] = {sample.spread(deep).converted(operand)};
+                    }}
+                    {each_vector} {{
+                        {right}
+                        {each_row} total[i][j] = total[i][j] + {added};
+                    }}
+                }}"""
+
+        summing = sums("half" if self.half else product.scalar, widest(product.run, 4))
+        if self.half:
+            # An overflow stays in the sums as infinity or NaN. The second loop is plain, to need no more registers.
+            size = " + ".join(f"sizes{f'.s{lane}' * (lanes > 1)}" for lane in range(lanes))
+            least = LEAST_PRODUCT * self.rows * width
+            summing += f"""
+                {vector_type("float", lanes)} sizes = 0.0f;
+                {each_row} {{
+                    {each_vector} sizes += fabs(total[i][j]);
+                }}
+                const float size = {size};
+                if (!(size < INFINITY && size >= {literal(least, "float")} * {product.depth})) {{
+                    {each_row} {{
+                        {each_vector} total[i][j] = 0.0f;
+                    }}
+                    {sums(product.scalar, 1)}
+                }}"""
 
         kept = widest(product.columns, lanes)
         at = panel * width + vector("j", width // kept, kept)
         total = Value(f"(({vector_type(product.scalar, kept)}*)total[i])[j]", product.scalar, kept)
         row_groups, column_groups = blocks(tiles, self.down), blocks(panels, self.across)
-        each_row = unrolled("i", self.rows)
         body = f"""
             const int item = get_local_id(0), group = get_group_id(0), batch = group / {row_groups * column_groups};
             const int panel = group % {column_groups} * {self.across} + item % {self.across};
             const int tile = group / {column_groups} % {row_groups} * {self.down} + item / {self.across};
             if (tile >= {tiles} || panel >= {panels}) return;
             {vector_type(product.scalar, lanes)} total[{self.rows}][{self.vectors}] = {{0}};
-            for (int step = 0; step < {steps}; step++) {{
-                {vector_type(operand, deep)} left[{self.rows}];
-                {each_row} {{
-                    {left}
-                    left[i] = {sample.spread(deep).converted(operand)};
-                }}
-                {unrolled("j", self.vectors)} {{
-                    {right}
-                    {each_row} total[i][j] = total[i][j] + {added};
-                }}
-            }}
+            {summing}
             {each_row} {{
                 {unrolled("j", width // kept)} {{
                     if ({row} < {product.rows} && {at.with_lane(ZERO)} < {product.columns}) {{
