@@ -137,7 +137,7 @@ def refuse_builds(monkeypatch, is_refused, log):
     refused, programs = [], Context.programs
 
     def refusing(context, sources, *rest, **named):
-        if culprits := list(filter(is_refused, sources)):
+        if culprits := [source for source in sources if is_refused(source) and "void probe(" not in source]:
             refused.extend(culprits)
             raise BuildError("clBuildProgram", -11, log)
         return programs(context, sources, *rest, **named)
@@ -176,7 +176,8 @@ def test_a_build_that_always_fails_is_an_error(limited, monkeypatch, family, log
     refused = refuse_builds(monkeypatch, bool, log)
     with pytest.raises(BuildError, match=log):
         limited(model, {"compute_units": 2}, family=family).run(feeds)
-    assert (len(refused) > 1) == retried
+    singly = [source for source in refused if "_chain(" not in source]
+    assert (len(singly) > 1) == retried
 
 
 def test_only_a_first_launch_that_lacks_resources_gets_a_smaller_schedule(limited, monkeypatch):
