@@ -76,7 +76,7 @@ def test_new_shapes_compile_nothing(context, make):
 def test_sources_settle_while_shapes_grow(target, make, axes):
     """Counts of tiles that are equal while shapes are small must not be taken for one number."""
     (model, (example, *_)), chance = make(), random.Random(0)
-    start, scheduler, sources = load_model(model, None).start, Scheduler(target, lambda key: None), []
+    start, scheduler, sources = load_model(model, None).start, Scheduler(target, lambda *_: None), []
     for turn in range(25):
         shape = [chance.randint(2, 12 + 10 * turn) if axis in axes else n for axis, n in enumerate(example["x0"].shape)]
         graph = start.trace({name: np.broadcast_to(each.flat[0], shape) for name, each in example.items()}).graph

@@ -99,7 +99,7 @@ def try_tuning_file(originals, folder, number):
         return "refused at load"
     assert table.parse(rows.text().encode(), path).entries == rows.entries, "saving the file changes its meaning"
     schedules = {name: entry.choice.schedule for name, entry in rows.entries.items()}
-    planning.write_kernels(work, target, lambda key: schedules.get(table.task_id(key, "device")))
+    planning.write_kernels(work, target, lambda key, usable: schedules.get(table.task_id(key, "device")))
     return "ran and planned"
 
 

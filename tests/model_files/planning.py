@@ -22,7 +22,7 @@ def work_of(graph, target):
     return list(draw_up(graph, options, target).work.values())
 
 
-def write_kernels(work, target, stored_schedule=lambda key: None):
+def write_kernels(work, target, stored_schedule=lambda *_: None):
     return Scheduler(target, stored_schedule).schedule(work)
 
 

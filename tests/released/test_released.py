@@ -97,3 +97,25 @@ def test_every_row_of_the_tuning_file_is_still_used(tuning_file, context_on):
     assert not unused and tuning_file.read_bytes() == before
     # A later release may add fields to a schedule.
     assert [row for row in rows if not any(set(row[4].split()) <= each for each in schedules)] == []
+
+
+def test_a_row_with_an_unknown_schedule_is_kept_as_a_miss_until_tuned_again(tuning_file, context_on):
+    text = tuning_file.read_text(encoding="utf-8").replace(";rapid;", ";exhaustive;")
+    text = text.replace(";reduction ", ";retired ").replace(";map ", ";map retired=2 ")
+    tuning_file.write_text(text, encoding="utf-8")
+    before, (model, feeds) = rows_of(tuning_file), tuned_model.model_and_feeds()
+
+    def run(**options):
+        with Session(model, context_on("cpu"), tuning_file=tuning_file, **options) as session:
+            for name, wanted in oracle(model)(feeds).items():
+                np.testing.assert_allclose(session.run(feeds)[name], wanted, rtol=1e-4, atol=1e-6)
+            return session.tuner.misses, sum(not each.tuned for each in session.profile(feeds).kernels)
+
+    assert run() == (2, 2)
+    # So small a budget is spent on one kernel, and the other's row goes through the save.
+    for left in (1, 0):
+        assert run(tuning="rapid", tuning_budget=1e-6) == (left, left)
+        after = rows_of(tuning_file)
+        assert sorted(row[0] for row in after) == sorted(row[0] for row in before)
+        gone = [row[4] for row in before if row not in after]
+        assert len(gone) == 2 - left and all("retired" in each for each in gone)

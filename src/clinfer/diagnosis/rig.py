@@ -82,7 +82,7 @@ class _RigCompiler(Compiler):
     choose: Chooser | None = None
     before_building: Callable[[list[str]], None] | None = None
 
-    def _stored_schedule(self, key: str) -> str | None:
+    def _stored_schedule(self, key: str, usable: Callable[[str], object]) -> str | None:
         """A check must mean the same on every machine, whatever was tuned there."""
         return None
 

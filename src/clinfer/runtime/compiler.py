@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -46,8 +46,8 @@ class Compiler:
         self._scheduler = Scheduler(target, self._stored_schedule)
         self._scratch: dict[int, Buffer] = {}
 
-    def _stored_schedule(self, key: str) -> str | None:
-        choice = self.tuner.lookup(key)
+    def _stored_schedule(self, key: str, usable: Callable[[str], object]) -> str | None:
+        choice = self.tuner.lookup(key, lambda choice: bool(usable(choice.schedule)))
         return choice.schedule if choice else None
 
     def draw_up(self, graph: Graph) -> Blueprint:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from clinfer.kernels import Computation, KernelCode, Schedule, Target, generate, template_for
 from clinfer.runtime.describe import Work
@@ -40,10 +41,16 @@ def tuning_key(computation: Computation, target: Target) -> str:
     return " ".join(parts)
 
 
-class Scheduler:
-    """`stored` gives the text of the tuned schedule for a key, if there is one."""
+def usable_schedule(text: str, computation: Computation, target: Target) -> Schedule | None:
+    """A stored schedule, unless this release does not know it or it does not fit."""
+    schedule = template_for(computation, target).parse(text)
+    return schedule if schedule and schedule.fits(computation, target) else None
 
-    def __init__(self, target: Target, stored: Callable[[str], str | None]) -> None:
+
+class Scheduler:
+    """`stored` gives the text of the tuned schedule for a key, if there is one that passes a test."""
+
+    def __init__(self, target: Target, stored: Callable[[str, Callable[[str], object]], str | None]) -> None:
         self.target, self._stored = target, stored
         self._sites: dict[object, _Site] = {}
 
@@ -76,9 +83,9 @@ class Scheduler:
         return results
 
     def _tuned(self, computation: Computation) -> Schedule | None:
-        text = self._stored(tuning_key(computation, self.target))
-        schedule = template_for(computation, self.target).parse(text) if text else None
-        return schedule if schedule and schedule.fits(computation, self.target) else None
+        usable = partial(usable_schedule, computation=computation, target=self.target)
+        text = self._stored(tuning_key(computation, self.target), usable)
+        return usable(text) if text else None
 
     def _write(self, computation: Computation, site: _Site, tuned: Schedule | None) -> Scheduled:
         general = computation.generalised(site.samples) if site.samples else computation

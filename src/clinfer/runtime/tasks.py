@@ -18,7 +18,7 @@ from clinfer.opencl.quirks.quirk import CheckFailed
 from clinfer.runtime.binding import Place, bind, build_options
 from clinfer.runtime.crew import Bundle, Crew, Job
 from clinfer.runtime.describe import Work
-from clinfer.runtime.scheduling import tuning_key
+from clinfer.runtime.scheduling import tuning_key, usable_schedule
 from clinfer.runtime.weights import Weights
 from clinfer.tuning import Choice
 
@@ -92,9 +92,12 @@ class WorkTask:
     def _choice(self, schedule: Schedule) -> Choice:
         return Choice((schedule.items, 1, 1), str(schedule))
 
+    def accepts(self, choice: Choice) -> bool:
+        return usable_schedule(choice.schedule, self._work.computation, self._target) is not None
+
     def _schedule(self, choice: Choice) -> Schedule:
-        schedule = self._template.parse(choice.schedule)
-        if schedule is None or not schedule.fits(self._work.computation, self._target):
+        schedule = usable_schedule(choice.schedule, self._work.computation, self._target)
+        if schedule is None:
             raise DeviceError(f"the schedule {choice.schedule!r} does not fit {self.label}")
         return schedule
 
