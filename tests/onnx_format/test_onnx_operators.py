@@ -148,3 +148,11 @@ def test_non_max_suppression(centred):
 @pytest.mark.parametrize("options", [{"sorted": 0}, {"sorted": 0, "axis": 0}, {"axis": -1}], ids=str)
 def test_unique(options):
     compare(*one_node("Unique", [integers(0, 2, 9, 3)], outputs=4, **options))
+
+
+def test_real_bins_have_no_imaginary_part():
+    model, feeds = one_node("STFT", [floats(1, 60, 1), Fixed(5), floats(20)])
+    (spectrum,) = run_model(model.SerializeToString(), feeds)
+    frames = np.lib.stride_tricks.sliding_window_view(feeds["x0"].ravel().astype(float), 20)[::5]
+    np.testing.assert_allclose(spectrum[0] @ [1, 1j], np.fft.rfft(frames * feeds["x2"]), atol=1e-5)
+    assert not spectrum[0, :, [0, 10], 1].any()

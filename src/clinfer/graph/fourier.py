@@ -19,7 +19,9 @@ def basis(b: Builder, given: int, parts: int, length: int, inverse: bool, onesid
         if real:
             return np.fft.irfft(units, length)[..., None].astype(dtype)
         waves = (np.fft.ifft if inverse else np.fft.fft)(units, length)[:, :count]
-        return np.stack([waves.real, waves.imag], -1).astype(dtype)
+        pairs = np.stack([waves.real, waves.imag], -1)
+        # The FFT's rounding must not give a real bin an imaginary part, whose sign would turn its phase by 2π.
+        return np.where(abs(pairs) < 1e-12, 0, pairs).astype(dtype)
 
     recipe = ("fourier", given, parts, length, inverse, onesided, dtype)
     return b.constant(Constant((given * parts, count, 1 if real else 2), dtype, compute, (), recipe))
