@@ -76,6 +76,9 @@ def test_what_is_rounded_cast_compared_or_quantized(open_context):
         m.node("Floor", m.node("Sqrt", m.node("Mul", n, n))),
         m.node("QuantizeLinear", m.feed(WHOLE * 41 - 20.5), 41.0, np.uint8(0)),
         m.node("Floor", m.node("ReduceMean", m.feed(np.tile(WHOLE, (41, 1))), [0])),
+        m.node(
+            "Floor", m.node("AveragePool", m.feed(np.tile(WHOLE[:, None, None], (1, 1, 11, 12))), kernel_shape=[11, 11])
+        ),
     ]
     model = m.model(*results)
     with Session(model, open_context(False)[0], family="desktop") as session:

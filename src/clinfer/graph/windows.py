@@ -58,7 +58,7 @@ def average_pool(
 ) -> Tensor:
     total = b.pool(b.cast(x, np.promote_types(x.dtype, np.float32)), "sum", window, strides, dilations, pads)
     counts = window_counts(x.shape[1:-1], window, strides, dilations, pads, counted_pads)
-    return b.cast(b.mul(total, b.constant(1 / np.maximum(counts, 1), total.dtype)), x.dtype)
+    return b.cast(b.div(total, b.constant(np.maximum(counts, 1), total.dtype)), x.dtype)
 
 
 def conv_transpose(
