@@ -1,16 +1,23 @@
 """What a session would do with given inputs, found without running its kernels. Internal."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from clinfer.compiler.compiler import Compilation
+from clinfer.compiler.tracing import EntryPoint
+from clinfer.engine.engine import Engine
 from clinfer.errors import UnsupportedError
-from clinfer.formats.model import Part, Stage, Values, unsupported_message
-from clinfer.graph import Layer, evaluate
-from clinfer.runtime.blueprint import Blueprint
-from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.feeds import checked_feeds
-from clinfer.runtime.plan import DevicePlan
+from clinfer.executable import Dispatch, Evaluate, Scratch, Weights, each_command
+from clinfer.executable.memory_plan import plan_scratch
+from clinfer.formats.model import Part, Values, unsupported_message
+from clinfer.graph import Layer
+from clinfer.graph.dims import value_of
+from clinfer.runtime.executor import Executor
+from clinfer.runtime.loading import load
+from clinfer.runtime.recording import Recorder
+from clinfer.runtime.runner import Runner
 from clinfer.session import Session, internals
 
 _HOST_FIRST = "it comes first among the back ends"
@@ -42,7 +49,17 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Pin:
+    """A free dimension that is compiled for each of its values apart, and the layers that need its number."""
+
+    dimension: str
+    layers: tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
 class Inspection:
+    """What a session would run, in what memory."""
+
     format: str
     steps: tuple[Step, ...]
     folded: tuple[Layer, ...]
@@ -50,79 +67,77 @@ class Inspection:
     memory: Memory
     launches: int | None
     """Of all the kernels, once the short ones are joined. None unless asked for."""
+    pins: tuple[Pin, ...] = ()
 
 
 def inspect(session: Session, inputs: Mapping[str, Any], count_launches: bool = False) -> Inspection:
     """Which kernels can be joined is known only once they are built, so `count_launches` does compile."""
-    model, compiler = internals(session)
-    walk = _Walk(compiler)
-    walk.follow(model.start, checked_feeds(model, inputs), results_needed=False)
-    placed = {layer for step in walk.steps for layer in step.layers}
+    model, engine, entry = internals(session)
+    survey = _Survey(engine, entry)
+    Runner(engine.resources.context.queue if engine.resources else None).run(
+        survey.stand_in, entry, session._checked(inputs), Recorder()
+    )
+    placed = {layer for step in survey.steps for layer in step.layers}
     folded = tuple(layer for layer in model.layers if layer not in placed)
-    launches = None
-    if count_launches:
-        launches = sum(DevicePlan(each, compiler).launch_count for each in walk.blueprints) if compiler else 0
-    return Inspection(model.format, tuple(walk.steps), folded, _memory(walk.blueprints), launches)
+    executables = [each.executable for each in survey.compilations]
+    launches = sum(load(each, engine.resources).launch_count for each in executables) if count_launches else None
+    pins = (Pin(name, layers) for each in executables for name, layers in each.signature.pins.items())
+    return Inspection(
+        model.format, tuple(survey.steps), folded, _memory(survey.compilations, engine), launches, tuple(pins)
+    )
 
 
-class _Walk:
-    """Goes through a model's stages. Where the next depends on data, NumPy computes that."""
+class _Survey:
+    """Describes each stage that a run reaches. Where the next depends on data, NumPy computes that."""
 
-    def __init__(self, compiler: Compiler | None) -> None:
+    def __init__(self, engine: Engine, entry: EntryPoint) -> None:
         self.steps: list[Step] = []
-        self.blueprints: list[Blueprint] = []
-        self._compiler = compiler
+        self.compilations: list[Compilation] = []
+        self._engine, self._last = engine, entry
         self._seen: set[Part] = set()
 
-    def follow(self, part: Part | None, values: Values, results_needed: bool = True) -> None:
-        while part is not None:
-            stage = part.trace(values)
-            if part not in self._seen:  # A loop's body is listed once.
-                self._seen.add(part)
-                self._describe(stage)
-            if results_needed or stage.rest or stage.host_step:
-                values.update(evaluate(stage.graph, values))
-            if stage.host_step:
-                stage.host_step(values, self.follow)
-            part = stage.rest
+    def stand_in(self, entry: EntryPoint, values: Values) -> Executor:
+        compilation = self._engine.compile(entry, values)
+        if entry.part not in self._seen:  # A loop's body is listed once.
+            self._seen.add(entry.part)
+            self._describe(compilation)
+        executable: Any = compilation.executable
+        is_last = entry is self._last and executable.rest is None and executable.host_step is None
+        self._last = executable.rest if entry is self._last else self._last
+        return Executor(replace(executable, inputs={}, outputs={}, commands=()) if is_last else compilation.on_host())
 
-    def _describe(self, stage: Stage) -> None:
-        if self._compiler is None:
+    def _describe(self, compilation: Compilation) -> None:
+        stage, backends, dims = compilation.stage, self._engine.options.backends, compilation.guards.values
+        if compilation.partition is None:
             layers = dict.fromkeys(layer for node in stage.graph.nodes for layer in node.layers)
             self.steps += [Step("reference", (layer,), reason=_HOST_FIRST) for layer in layers]
         else:
-            self._describe_groups(stage, self._compiler)
+            if compilation.refused and not backends.fallback:
+                raise UnsupportedError(unsupported_message(compilation.refused))
+            self.compilations.append(compilation)
+            for command in each_command(compilation.executable.commands):
+                if isinstance(command, Dispatch):
+                    work = command.work
+                    kernel = (work.schedule, work.tuned, command.kernel.source)
+                    self.steps.append(
+                        Step(str(backends.device), work.layers, value_of(work.shape, dims), None, *kernel)
+                    )
+                elif isinstance(command, Evaluate):
+                    shape = value_of(command.results[0].shape, dims)
+                    self.steps.append(Step("reference", command.layers, shape, command.reason))
         if stage.host_layer:
             backend = "reference" if stage.fallback else "host"
             self.steps.append(Step(backend, (stage.host_layer,), reason=stage.fallback or _HOST_DRIVES))
 
-    def _describe_groups(self, stage: Stage, compiler: Compiler) -> None:
-        blueprint, backends = compiler.draw_up(stage.graph), compiler.options.backends
-        refused = [(layer, group.refusal) for group in blueprint.groups if group.refusal for layer in group.layers]
-        if stage.host_layer and stage.fallback:
-            refused.append((stage.host_layer, stage.fallback))
-        if refused and not backends.fallback:
-            raise UnsupportedError(unsupported_message(list(dict.fromkeys(refused))))
-        self.blueprints.append(blueprint)
-        scheduled = dict(zip(blueprint.work, compiler.schedule(blueprint), strict=True))
-        for group in blueprint.groups:
-            if how := scheduled.get(group):
-                kernel = (str(how.schedule), how.tuned, how.code.source)
-                self.steps.append(Step(str(backends.device), group.layers, group.outputs[-1].shape, None, *kernel))
-            else:
-                self.steps.append(Step("reference", group.layers, group.outputs[-1].shape, group.refusal))
 
-
-def _memory(blueprints: list[Blueprint]) -> Memory:
-    weights = {
-        tensor.constant: blueprint.nbytes(tensor)
-        for blueprint in blueprints
-        for work in blueprint.work.values()
-        for tensor in work.inputs
-        if tensor.constant is not None
-    }
-    if not blueprints:
-        return Memory(0, 0, 0, 0)
-    largest = max(blueprints, key=lambda blueprint: blueprint.memory.nbytes)
-    plan = largest.memory
-    return Memory(sum(weights.values()), plan.nbytes, plan.peak_live_bytes, sum(map(largest.nbytes, plan.offsets)))
+def _memory(compilations: list[Compilation], engine: Engine) -> Memory:
+    weights: dict[object, int] = {}
+    largest = Memory(0, 0, 0, 0)
+    for compilation in compilations:
+        executable, dims = compilation.executable, compilation.guards.values
+        used = (executable.buffers[x.buffer] for each in executable.dispatches() for x in each.operands)
+        weights |= {each.key: each.nbytes for each in used if isinstance(each, Weights)}
+        plan = plan_scratch(executable.buffers, functools.partial(value_of, values=dims), engine.options.reuse_tensors)
+        every = sum(value_of(each.nbytes, dims) for each in executable.buffers if isinstance(each, Scratch))
+        largest = max(largest, Memory(0, plan.nbytes, plan.peak_live_bytes, every), key=lambda each: each.arena)
+    return replace(largest, weights=sum(weights.values()))

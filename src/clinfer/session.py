@@ -13,6 +13,12 @@ from weakref import WeakSet
 import numpy as np
 
 from clinfer.backends.names import parse_backends
+from clinfer.compiler.options import Options
+from clinfer.compiler.tracing import EntryPoint
+from clinfer.engine.dims import bounds_of, check_bounds, parse_dims, pinned
+from clinfer.engine.engine import Engine
+from clinfer.engine.feeds import blamed, checked_feeds
+from clinfer.engine.preparing import prepare
 from clinfer.errors import ClosedError, DeviceError, Error, InputError, ModelError, OptionError
 from clinfer.formats import ModelSource, load_model
 from clinfer.formats.model import Model, TensorInfo, Values
@@ -20,16 +26,12 @@ from clinfer.opencl import Context, Device, DeviceArray
 from clinfer.opencl.quirks.lasting_failures import LASTING_FAILURES
 from clinfer.progress import Progress, silent
 from clinfer.recipe import Recipe
-from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.engine import Engine
-from clinfer.runtime.feeds import blamed, checked_feeds
-from clinfer.runtime.options import Options
 from clinfer.runtime.profile import Profile
 from clinfer.runtime.recording import ProfileRecorder, Recorder
 from clinfer.runtime.slots import Allocate
 from clinfer.runtime.streaming import Pipeline
-from clinfer.runtime.targets import target_for
 from clinfer.runtime.transfers import downloaded
+from clinfer.targets.recognition import target_for
 from clinfer.tuning import LEVELS, Level, Tuner
 
 log = logging.getLogger("clinfer")
@@ -40,7 +42,7 @@ _UNWATCHED = Recorder()
 
 
 class Session:
-    """Kernels are generated, tuned if asked, and compiled at the first run, when the shapes are known.
+    """A model on a device. It is compiled at the first run or by `prepare`, once for each of a few size classes.
 
     Threads may share a session; their runs take turns. docs/api.md describes every option.
     """
@@ -64,6 +66,7 @@ class Session:
         chain_kernels: bool = True,
         progress: Progress = silent,
         quirks: bool = True,
+        dims: Mapping[str, int | tuple[int, int]] | None = None,
     ) -> None:
         if isinstance(model, bytearray | memoryview):
             model = bytes(model)
@@ -91,6 +94,9 @@ class Session:
         self._model = load_model(model, signature)
         unknown = sorted(kept - {layer.name for layer in self._model.layers})
         _refuse(unknown, f"keep_fp32 names no layer of the model: {', '.join(map(repr, unknown))}")
+        ranges = parse_dims(dims, self._model)
+        options = replace(options, ranges=ranges)
+        self._declared, self._bounds = pinned(self._model, ranges), bounds_of(self._model, ranges)
         self._recipe = Recipe(
             model,
             device,
@@ -106,6 +112,7 @@ class Session:
             share_scratch=share_scratch,
             reuse_tensors=reuse_tensors,
             chain_kernels=chain_kernels,
+            dims=ranges,
             quirks=quirks and (device.quirks if isinstance(device, Context) else True),
         )
         self._lock, self._process = threading.RLock(), os.getpid()
@@ -114,8 +121,9 @@ class Session:
         self._context: Context | None = None
         self._owns_context = not isinstance(device, Context)
         try:
-            compiler = None
-            if options.backends.device is not None:
+            if options.backends.device is None:
+                self._engine = Engine(options)
+            else:
                 context = self._context = _open(device, threads, options.backends.needs_cpu, quirks)
                 mode: Literal["use", "update"] = "update" if tuning else "use"
                 tuner = Tuner(
@@ -125,19 +133,19 @@ class Session:
                 target = target_for(context, family, quirks=quirks, chains=chains)
                 if quirks and LASTING_FAILURES.is_on(context):
                     options = replace(options, check_each_launch=False)
-                compiler = Compiler(context, target, options, tuner, progress)
-            self._engine = Engine(self._model, compiler)
+                self._engine = Engine(options, context, target, tuner, progress)
+            self._entry = self._engine.open(self._declared)
         except BaseException:
             self.close()
             raise
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._model.inputs
+        return self._declared.inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._model.outputs
+        return self._declared.outputs
 
     @property
     def context(self) -> Context | None:
@@ -151,8 +159,15 @@ class Session:
     @property
     def tuner(self) -> Tuner | None:
         """Tells the tuning file's path, and its hits, misses and unused rows."""
-        compiler = self._open_engine().compiler
-        return compiler.tuner if compiler else None
+        return self._open_engine().tuner
+
+    def prepare(self) -> None:
+        """Compiles now all that the shapes within `dims` need, so that no later run has to."""
+        self._open_engine()
+        with self._lock:
+            engine = self._open_engine()
+            if engine.resources:
+                prepare(engine, self._declared, self._entry, dict(engine.options.ranges))
 
     def run(self, inputs: Mapping[str, Any], *, on_device: bool = False) -> dict[str, Any]:
         """The outputs by name, in the model's order, for the caller to keep.
@@ -205,6 +220,8 @@ class Session:
     def _checked(self, inputs: Mapping[str, Any]) -> Values:
         self._open_engine()  # Before the lock, which a forked child may have inherited taken.
         values = checked_feeds(self._model, inputs)
+        if self._bounds:
+            check_bounds(self._bounds, values)
         for name, value in values.items():
             if isinstance(value, DeviceArray):
                 if self._context is None:
@@ -219,7 +236,7 @@ class Session:
             if self._engine is None:
                 raise ClosedError(_CLOSED)
             try:
-                fresh = self._engine.run(self._model.start, values, recorder, allocate)
+                fresh = self._engine.run(self._entry, values, recorder, allocate)
             except ModelError as error:
                 raise blamed(error, self._model, values) from None
             except MemoryError as error:
@@ -287,9 +304,9 @@ def _unpickled(recipe: Recipe) -> Session:
         return _Unopened(error)
 
 
-def internals(session: Session) -> tuple[Model, Compiler | None]:
+def internals(session: Session) -> tuple[Model, Engine, EntryPoint]:
     """For clinfer's own tools. Not public."""
-    return session._model, session._open_engine().compiler
+    return session._model, session._open_engine(), session._entry
 
 
 def _copied(context: Context | None, value: Any, allocate: Allocate | None) -> Any:

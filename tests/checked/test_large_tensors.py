@@ -11,7 +11,7 @@ from clinfer.backends.support import MOST_ELEMENTS, refusal
 from clinfer.graph import Builder, Graph
 from clinfer.kernels import generate, template_for
 from clinfer.runtime.blueprint import draw_up
-from clinfer.runtime.options import Options
+from clinfer.compiler.options import Options
 
 ROWS = 46_000
 LARGEST = MOST_ELEMENTS // ROWS

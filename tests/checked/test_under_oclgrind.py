@@ -14,7 +14,7 @@ from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
 from clinfer.diagnosis.sketch import Sketch
 from clinfer.kernels import Schedule, template_for
 from clinfer.runtime.blueprint import draw_up
-from clinfer.runtime.options import Options
+from clinfer.compiler.options import Options
 
 ONLY_ON_NVIDIA = {"tensor", "tensor-attention"}
 # Oclgrind cannot run all that the optimiser makes. It must never stop reporting, or later faults would pass.

@@ -15,9 +15,9 @@ from clinfer.formats import load_model
 from clinfer.opencl import Buffer
 from clinfer.runtime.blueprint import draw_up
 from clinfer.runtime.engine import PLANS_KEPT
-from clinfer.runtime.options import Options
+from clinfer.compiler.options import Options
 from clinfer.runtime.plan import DevicePlan
-from clinfer.runtime.scheduling import Scheduler
+from clinfer.compiler.scheduling import Scheduler
 
 HANDFUL = 6
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from clinfer.kernels.index import LANE, Index, flatten, reshaped, unflatten, variable, vector
-from clinfer.kernels.varying import PLACEHOLDER, Varying, present
+from clinfer.kernels.sizes import PLACEHOLDER, Varying, present
 
 
 def grid(bounds):

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from clinfer.runtime.memory_plan import Lifetime, plan_memory
+from clinfer.executable.memory_plan import Lifetime, plan_memory
 
 
 def test_random_lifetimes():

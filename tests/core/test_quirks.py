@@ -23,7 +23,7 @@ from clinfer.opencl import BuildError, Context, Kernel
 from clinfer.opencl.quirks import in_process, pocl_cpu
 from clinfer.opencl.quirks.gate import QUIRKS
 from clinfer.runtime import crew
-from clinfer.runtime.targets import target_for
+from clinfer.targets.recognition import target_for
 
 MODEL = parser.parse_model("""
     <ir_version: 8, opset_import: ["" : 17]>

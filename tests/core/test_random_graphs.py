@@ -16,7 +16,7 @@ from clinfer.graph import evaluate
 from clinfer.kernels import generate, template_for
 from clinfer.passes import optimise
 from clinfer.runtime.blueprint import draw_up
-from clinfer.runtime.options import Options
+from clinfer.compiler.options import Options
 
 
 def traced(model, feeds):

@@ -15,8 +15,8 @@ from clinfer.diagnosis.series import VARYING, in_many_shapes, network
 from clinfer.kernels import Target, generate
 from clinfer.kernels.chains import Link, Resident
 from clinfer.runtime.blueprint import draw_up
-from clinfer.runtime.options import Options
-from clinfer.runtime.scheduling import Scheduler
+from clinfer.compiler.options import Options
+from clinfer.compiler.scheduling import Scheduler
 
 pytestmark = pytest.mark.slow
 

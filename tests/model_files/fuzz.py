@@ -18,7 +18,7 @@ import numpy as np
 from model_files import capped, mutations, planning, seeds
 
 import clinfer
-from clinfer.runtime.scheduling import tuning_key
+from clinfer.compiler.scheduling import tuning_key
 from clinfer.tuning import table
 from clinfer.tuning.file import TuningFile
 from clinfer.tuning.task import Choice

@@ -5,8 +5,8 @@ from onnx_format.stage_driver import run_model
 from clinfer.backends.names import parse_backends
 from clinfer.kernels import Target
 from clinfer.runtime.blueprint import draw_up
-from clinfer.runtime.options import Options
-from clinfer.runtime.scheduling import Scheduler
+from clinfer.compiler.options import Options
+from clinfer.compiler.scheduling import Scheduler
 
 TARGETS = (
     Target("cpu", compute_units=2, max_group_size=256, local_memory=1 << 20, lanes=8, doubles=True),

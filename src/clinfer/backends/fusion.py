@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from clinfer.graph import Graph, Layer, Tensor
+from clinfer.graph.dims import typical
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.graph.operators.movement import VIEWS
 from clinfer.passes.stacking import STACKED_PARTS
@@ -36,6 +37,15 @@ class Group:
     loose: dict[Tensor, None] = field(default_factory=dict)
     inputs: dict[Tensor, None] = field(default_factory=dict)
     outputs: list[Tensor] = field(default_factory=list)
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it is a loop or a branch, with its results as members."""
+        return OPERATORS[self.anchor.op].kind is Kind.CONTROL
+
+    @property
+    def is_kernel(self) -> bool:
+        return not self.refusal and not self.is_control
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -85,7 +95,9 @@ class _Fusion:
             if node.op == "reshape":
                 self._join(node)
                 self.cost[node] = 0
-            elif reason := refusal(node):
+            elif node.op == "result":
+                self._add(self.owner[node.inputs[0]], node, (), [], [])
+            elif (reason := None if kind is Kind.CONTROL else refusal(node)) or kind is Kind.CONTROL:
                 for source in node.inputs:
                     self._store(source)
                 self._start(node, reason)
@@ -108,7 +120,13 @@ class _Fusion:
         operands = sum(map(self._total_cost, node.inputs))
         if node.op == "resample":
             return node.inputs[1].shape[1] * (operands + 2)
-        own = len(node.inputs) if node.op == "concat" else 1 if node.op in VIEWS + _SIMPLE else CHEAP + 1
+        own = (
+            len(node.inputs)
+            if node.op == "concat"
+            else 1
+            if node.op in (*VIEWS, *_SIMPLE, "iota", "dims")
+            else CHEAP + 1
+        )
         return own + operands
 
     def _may_stay_loose(self, node: Tensor) -> bool:
@@ -148,7 +166,7 @@ class _Fusion:
                 limit = 0 if math.prod(window) > 1 else 2 * CHEAP if node.op == "attention" else CHEAP
             elif node.op == "resample":
                 limit = CHEAP
-            elif kind is Kind.LINE or (source.size < node.size and node.op != "concat"):
+            elif kind is Kind.LINE or (typical(source.size) < typical(node.size) and node.op != "concat"):
                 limit = 2 * CHEAP
             else:
                 limit = COSTLIEST if node.op == "reduce" else 2 * COSTLIEST // len(node.inputs)
@@ -214,7 +232,7 @@ class _Fusion:
 
     def _has_room(self, group: Group, node: Tensor) -> bool:
         # A scatter builds its result in memory, so there is no moment at which an element is known to be final.
-        if group.refusal or group.anchor.op == "scatter" or len(group.members) >= MOST_MEMBERS:
+        if not group.is_kernel or group.anchor.op == "scatter" or len(group.members) >= MOST_MEMBERS:
             return False
         if self.across_layers or node.op in ("reshape", "transpose") or node.layers == group.anchor.layers:
             return True

@@ -3,10 +3,12 @@
 import numpy as np
 
 from clinfer.graph import Tensor
+from clinfer.graph.dims import is_symbolic
 
 MOST_ELEMENTS = 2**31 - 2**20
 """Kernels index with 32 bits, and their last tile may hang over the end."""
 
+TOO_LARGE = "too large for 32-bit indices"
 _PIXELS = 16
 """The most windows in a tile, all but one of which may lie past the end."""
 
@@ -21,23 +23,25 @@ def refusal(node: Tensor, doubles: bool, max_allocation: int = 1 << 62) -> str |
         if tensor.dtype == np.float64 and not doubles:
             return "the device has no double precision (cl_khr_fp64)"
         if tensor.size > MOST_ELEMENTS:
-            return f"a tensor of {tensor.size:,} elements is too large for 32-bit indices"
+            count = "so many" if is_symbolic(tensor.size) else f"{tensor.size:,}"
+            return f"a tensor of {count} elements is {TOO_LARGE}"
         if tensor.constant is not None and (nbytes := tensor.size * tensor.dtype.itemsize) > max_allocation:
             return f"a constant of {nbytes:,} bytes is larger than the {max_allocation:,} that a buffer can hold"
-    if (reach := _reach(node)) > MOST_ELEMENTS:
-        return f"positions up to {reach:,} are too large for 32-bit indices"
+    for reach in _reaches(node):
+        if reach > MOST_ELEMENTS:
+            return f"positions up to {int(reach):,} are {TOO_LARGE}"
     if node.op == "bitcast" and {node.dtype.name, node.inputs[0].dtype.name} & {"float16", "bool"}:
         return "the bits of half and bool values are not kept inside kernels"
     return None
 
 
-def _reach(node: Tensor) -> int:
-    """A bound on the coordinates that a kernel works out on the way, where they can exceed every tensor's size."""
+def _reaches(node: Tensor) -> list[int]:
+    """Bounds on the coordinates that a kernel works out on the way, where they can exceed every tensor's size."""
     if node.op == "pad" and node.attrs["mode"] in ("reflect", "symmetric", "wrap"):
-        return 4 * max(extent for extent, pair in zip(node.shape, node.attrs["pads"], strict=True) if any(pair))
+        return [4 * extent for extent, pair in zip(node.shape, node.attrs["pads"], strict=True) if any(pair)]
     if node.op not in ("conv", "pool"):
-        return 0
+        return []
     axes = zip(
         node.inputs[0].shape[1:-1], *(node.attrs[name] for name in ("pads", "strides", "dilations")), strict=True
     )
-    return int(max((extent + sum(pair) + _PIXELS * stride + gap for extent, pair, stride, gap in axes), default=0))
+    return [extent + sum(pair) + _PIXELS * stride + gap for extent, pair, stride, gap in axes]

@@ -3,27 +3,31 @@
 import dataclasses
 import functools
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from clinfer.backends.names import parse_backends
+from clinfer.compiler.compiler import Compilation, Compiler
+from clinfer.compiler.describe import Fused
+from clinfer.compiler.options import Options
+from clinfer.compiler.scheduling import Scheduled
+from clinfer.compiler.tracing import EntryPoint, Pattern
 from clinfer.diagnosis.sketch import Case, Sketch
+from clinfer.engine.engine import Engine
 from clinfer.errors import DeviceError
+from clinfer.executable import Scratch
+from clinfer.formats.model import Stage
 from clinfer.graph import Array, Graph, evaluate
 from clinfer.kernels import Computation, Schedule, Target, generate
-from clinfer.opencl import Context, Program
-from clinfer.progress import silent
-from clinfer.runtime.blueprint import Blueprint
-from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.options import Options
-from clinfer.runtime.plan import DevicePlan
+from clinfer.opencl import Context
+from clinfer.runtime.executor import Executor, Numbers
+from clinfer.runtime.in_process import InProcessExecutor
+from clinfer.runtime.queued import QueueExecutor
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.refusals import GroupTooLarge
-from clinfer.runtime.scheduling import Scheduled
-from clinfer.runtime.targets import target_for
-from clinfer.tuning import Tuner
+from clinfer.targets.recognition import target_for
 
 POISON = 0xFF
 """NaN in every float type, so that reading what nothing wrote shows."""
@@ -78,26 +82,28 @@ def deviation(got: Array, wanted: Array) -> float:
     return float(np.max(np.abs(got[finite] - exact) / (np.abs(exact) + np.abs(exact).mean())))
 
 
-class _RigCompiler(Compiler):
+class _ChoosingCompiler(Compiler):
+    """A compiler whose schedules a test may pick."""
+
     choose: Chooser | None = None
-    before_building: Callable[[list[str]], None] | None = None
 
-    def _stored_schedule(self, key: str, usable: Callable[[str], object]) -> str | None:
-        """A check must mean the same on every machine, whatever was tuned there."""
-        return None
-
-    def schedule(self, blueprint: Blueprint) -> list[Scheduled]:
-        results = super().schedule(blueprint)
-        if self.choose is None:
+    def schedule(self, kernels: Sequence[Fused]) -> list[Scheduled]:
+        results, target = super().schedule(kernels), self.target
+        if self.choose is None or target is None:
             return results
-        computations = [work.computation for work in blueprint.work.values()]
-        chosen = [self.choose(c, each.schedule, self.target) for c, each in zip(computations, results, strict=True)]
-        return [Scheduled(s, generate(c, s, self.target), False) for c, s in zip(computations, chosen, strict=True)]
+        computations = [each.computation for each in kernels]
+        chosen = [self.choose(c, each.schedule, target) for c, each in zip(computations, results, strict=True)]
+        return [Scheduled(s, generate(c, s, target), False) for c, s in zip(computations, chosen, strict=True)]
 
-    def build(self, sources: list[str]) -> list[Program]:
-        if self.before_building:
-            self.before_building(sources)
-        return super().build(sources)
+
+class _GivenGraph:
+    """A model that is one graph, traced already."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.needs = graph, tuple(graph.inputs)
+
+    def trace(self, values: Mapping[str, Any]) -> Stage:
+        return Stage(self.graph)
 
 
 class Rig:
@@ -107,6 +113,7 @@ class Rig:
         self.context, self.way, self.half = context, way, way.precision == "fp16"
         self.target = target_for(context, way.family)
         self.largest_error = 0.0
+        self.before_building: Callable[[list[str]], None] | None = None
 
     def limit(self, **limits: int) -> None:
         """Pretends to be a smaller device."""
@@ -114,38 +121,62 @@ class Rig:
         self.target = dataclasses.replace(self.target, **lower)
 
     @functools.cached_property
-    def compiler(self) -> _RigCompiler:
-        """One for all the graphs, as for all of a session's shapes."""
+    def engine(self) -> Engine:
+        """One for all the graphs. It has no tuner, as a check must mean the same on every machine."""
         options = Options(parse_backends([self.way.backend]), self.half)
-        return _RigCompiler(self.context, self.target, options, Tuner(self.context), silent)
+        target = dataclasses.replace(self.target, chains=self.target.chains and self.way.backend == "fused")
+        engine = Engine(options, self.context, target)
+        engine.compiler = _ChoosingCompiler(options, engine.compiler.target, engine.compiler.chain)
+        return engine
 
     def run(
         self, graph: Graph, feeds: Mapping[str, Array], choose: Chooser | None = None
-    ) -> tuple[dict[str, Array], DevicePlan]:
-        self.compiler.choose = choose
-        plan = self._plan(self.compiler.draw_up(graph))
-        memory = plan.blueprint.memory
-        arena = self.compiler.arena([min(nbytes + GUARD_BYTES, memory.span) for nbytes in memory.buffers])
+    ) -> tuple[dict[str, Array], Compilation]:
+        entry = EntryPoint(_GivenGraph(graph), dict.fromkeys(graph.inputs, Pattern(None)))
+        outputs, executor = self.run_stage(entry, feeds, choose)
+        return outputs, self.engine.compilations[executor]
+
+    def run_stage(
+        self, entry: EntryPoint, feeds: Mapping[str, Array], choose: Chooser | None = None
+    ) -> tuple[dict[str, Array], Executor]:
+        """By the executable of an earlier call, if its guards hold."""
+        engine = self.engine
+        assert isinstance(engine.compiler, _ChoosingCompiler)
+        engine.compiler.choose = choose
+        executor, numbers = engine.runner.select(self._make, entry, dict(feeds))
+        return self._run_poisoned(executor, feeds, numbers), executor
+
+    def _make(self, entry: EntryPoint, values: dict[str, Any]) -> Executor:
+        """Unlike a session, it lets a failed build be an error."""
+        while True:
+            compilation = self.engine.compiler.compile(entry, values)
+            if self.before_building:
+                self.before_building([each.code.source for each in compilation.scheduled.values()])
+            try:
+                return self.engine.load(compilation)
+            except GroupTooLarge as error:
+                self.engine.fall_back(error)
+
+    def _run_poisoned(self, executor: Executor, feeds: Mapping[str, Array], numbers: Numbers) -> dict[str, Array]:
+        assert isinstance(executor, InProcessExecutor | QueueExecutor) and self.engine.resources
+        executor.bind(numbers)
+        plan, queue = executor.arena.plan, self.context.queue
+        assert plan
+        arena = self.engine.resources.scratch([min(nbytes + GUARD_BYTES, plan.span) for nbytes in plan.buffers])
         for buffer in arena:
-            self.context.queue.fill(buffer, POISON)
-        outputs, after = plan.run(feeds, Recorder()), [np.empty(buffer.nbytes, np.uint8) for buffer in arena]
+            queue.fill(buffer, POISON)
+        outputs, after = executor.run(feeds, numbers, Recorder()), [np.empty(each.nbytes, np.uint8) for each in arena]
         for buffer, contents in zip(arena, after, strict=True):
-            self.context.queue.read(buffer, contents)
-        for tensor in memory.offsets:
-            number, offset = memory.locate(tensor)
-            after[number][offset : offset + plan.blueprint.nbytes(tensor)] = POISON
+            queue.read(buffer, contents)
+        for number, storage in enumerate(executor.executable.buffers):
+            if isinstance(storage, Scratch):
+                which, offset = plan.locate(number)
+                after[which][offset : offset + executor.value(storage.nbytes)] = POISON
         if any((contents != POISON).any() for contents in after):
             raise WrongResult("a kernel wrote outside the tensors")
-        return outputs, plan
+        return outputs
 
-    def _plan(self, blueprint: Blueprint) -> DevicePlan:
-        while True:
-            try:
-                return DevicePlan(blueprint, self.compiler)
-            except GroupTooLarge as error:
-                self.compiler.fall_back(error)
-
-    def check(self, case: Case, tolerance: float = 2e-5, choose: Chooser | None = None) -> DevicePlan:
+    def check(self, case: Case, tolerance: float = 2e-5, choose: Chooser | None = None) -> Compilation:
         sketch = Sketch(self.half)
         graph = sketch.graph(case(sketch))
         got, plan = self.run(graph, sketch.feeds, choose)

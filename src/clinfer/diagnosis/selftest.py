@@ -16,7 +16,7 @@ from clinfer.errors import DeviceError, Error, OptionError
 from clinfer.kernels import FAMILIES
 from clinfer.opencl import BuildError, Context
 from clinfer.progress import Progress
-from clinfer.runtime.targets import target_for
+from clinfer.targets.recognition import target_for
 
 Status = Literal["passed", "wrong", "build failed", "error", "crashed", "hung", "skipped"]
 
@@ -153,7 +153,7 @@ def run_checks(send: Send, device: str, quirks: bool, checks: Sequence[Sequence[
 def _run_check(send: Send, context: Context, check: Check) -> dict[str, Any]:
     rig = Rig(context, Way(check.family, "fused", check.precision))
     # Sent ahead, as there may be no afterwards.
-    rig.compiler.before_building = lambda sources: send({"building": sources})
+    rig.before_building = lambda sources: send({"building": sources})
     if check.case.startswith("shapes_"):
         cases = in_many_shapes(VARYING[check.case.removeprefix("shapes_")], 3)
     else:
@@ -170,5 +170,5 @@ def _run_check(send: Send, context: Context, check: Check) -> dict[str, Any]:
     except Error as error:
         return {"status": "error", "detail": str(error)}
     finally:
-        rig.compiler.release()
+        rig.engine.release()
     return result | {"error": rig.largest_error if math.isfinite(rig.largest_error) else None}

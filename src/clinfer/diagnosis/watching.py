@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from clinfer.backends.fusion import Group
+from clinfer.compiler.compiler import Compilation
+from clinfer.compiler.partition import lowered
 from clinfer.diagnosis.differences import Difference, difference, flattened
-from clinfer.formats.model import Part, Values
+from clinfer.formats.model import Values
 from clinfer.graph import Array, Graph, Layer, Shape, Tensor, evaluate
-from clinfer.graph.operators import compute
+from clinfer.graph.dims import value_of
+from clinfer.graph.reference import each_value
 from clinfer.graph.tensor import ancestry
 from clinfer.passes.precision import LARGEST_HALF
-from clinfer.runtime.blueprint import Blueprint
-from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.engine import Engine
-from clinfer.runtime.feeds import checked_feeds
-from clinfer.runtime.plan import DevicePlan
+from clinfer.runtime.executor import Executor
 from clinfer.runtime.recording import Recorder
 from clinfer.session import Session, internals
 
@@ -42,19 +41,18 @@ class Stored:
     """How many times the error exceeds that of the kernel's inputs, or that of one rounding."""
 
 
-class Watch:
+class Watch(Recorder):
     """One run of a session that does not reuse tensors. Errors count from the start of each stage of the model."""
 
     def __init__(self, session: Session, feeds: Mapping[str, Any]) -> None:
-        model, self._compiler = internals(session)
-        self._engine = Engine(model, self._compiler)
+        model, self._engine, entry = internals(session)
         self._order = {layer: place for place, layer in enumerate(model.layers)}
         self._stored: dict[object, Stored] = {}
-        self._stages: dict[Graph, Values] = {}
+        self._stages: dict[Compilation, tuple[Values, dict[str, int]]] = {}
         self._makers: dict[str, tuple[Layer, ...]] = {}
         """For each named value, the layers that yield it."""
-        values = checked_feeds(model, feeds)
-        self._run(model.start, values)
+        values = session._checked(feeds)
+        self._engine.run(entry, values, self)
         self.outputs = dict(flattened({info.name: values[info.name] for info in model.outputs}))
 
     @property
@@ -68,63 +66,67 @@ class Watch:
         makers = [self._makers[name] for name in names if name in self._makers]
         return min(makers, key=lambda layers: self._order.get(layers[0], 0), default=())
 
-    def _run(self, part: Part | None, values: Values) -> None:
-        while part is not None:
-            stage, plan = self._engine.planned(part, values)
-            results = plan.run(values, Recorder())
-            if isinstance(plan, DevicePlan) and self._compiler:
-                self._stages[stage.graph] = {name: values[name] for name in stage.graph.inputs}
-                self._measure(plan, self._compiler, values)
-            values.update(results)
-            self._makers |= {name: tensor.layers for name, tensor in stage.graph.outputs.items() if tensor.layers}
-            if stage.host_step is not None:
-                before = set(values)
-                stage.host_step(values, self._run)
-                if stage.host_layer:
-                    self._makers |= dict.fromkeys(values.keys() - before, (stage.host_layer,))
-            part = stage.rest
+    def ran(self, executor: Executor, given: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+        compilation = self._engine.compilations[executor]
+        stage = compilation.stage
+        if compilation.partition:
+            self._stages[compilation] = {name: given[name] for name in stage.graph.inputs}, executor.dims
+            self._measure(executor, compilation, given)
+        self._makers |= {name: tensor.layers for name, tensor in stage.graph.outputs.items() if tensor.layers}
+        if stage.host_layer:
+            self._makers |= dict.fromkeys(stage.host_results, (stage.host_layer,))
 
-    def _measure(self, plan: DevicePlan, compiler: Compiler, values: Values) -> None:
-        blueprint = plan.blueprint
-        halved = blueprint.halved
+    def _measure(self, executor: Executor, compilation: Compilation, values: Mapping[str, Any]) -> None:
+        partition = compilation.partition
+        assert partition
+        halved = partition.halved
         rounding = HALF_ROUNDING if halved else SINGLE_ROUNDING
-        written = {tensor for group in blueprint.work for tensor in group.outputs}
+        groups = [group for group in partition.groups if not group.refusal]
+        # A loop overwrites the first values of its states, and pads the rows of its results.
+        hidden = {x for each in groups for x in each.anchor.inputs[: each.anchor.attrs.get("states", 0)]}
+        written = {tensor for group in groups for tensor in group.outputs} - hidden
         differences = {
-            tensor: _explained(_read(compiler, blueprint, tensor), wanted, tensor in halved)
-            for tensor, wanted in _on_host(blueprint.graph, values)
+            tensor: _explained(
+                *_filled(tensor, executor.read(compilation.places[tensor]), wanted, executor), tensor in halved
+            )
+            for tensor, wanted in each_value(partition.graph, values, executor.dims)
             if tensor in written
         }
-        for group, scheduled in plan.scheduled.items():
+        for group in groups:
             inherited = max([rounding, *(differences[each].error for each in group.inputs if each in differences)])
-            for tensor in group.outputs:
+            schedule = str(compilation.scheduled[group].schedule) if group.is_kernel else group.anchor.op
+            for tensor in (each for each in group.outputs if each in differences):
                 layers = tuple(sorted(_layers_behind(tensor, group), key=lambda layer: self._order.get(layer, 0)))
-                found, dtype = differences[tensor], blueprint.storage(tensor).name
+                found, dtype = differences[tensor], partition.storage(tensor).name
                 growth = np.inf if found.note.startswith("overflow") else found.error / inherited
-                row = Stored(
-                    layers, tensor.shape, dtype, str(scheduled.schedule), found, 0 if np.isnan(growth) else growth
-                )
+                shape = value_of(tensor.shape, executor.dims)
+                row = Stored(layers, shape, dtype, schedule, found, 0 if np.isnan(growth) else growth)
                 if tensor not in self._stored or found.error > self._stored[tensor].difference.error:
                     self._stored[tensor] = row
 
     def miswritten(self, tolerance: float) -> tuple[Layer, ...]:
         """The first layers whose meaning the passes changed, if there are any. Both sides are worked out in NumPy."""
-        for graph, values in self._stages.items():
-            if self._compiler and self._is_miswritten(graph, values, tolerance):
-                suspects = [node for node in graph.nodes if node.inputs]
+        for compilation in self._stages:
+            graph = compilation.stage.graph
+            if self._is_miswritten(graph, compilation, tolerance):
+                suspects = [node for node in graph.nodes if node.inputs and node.op not in ("loop", "branch")]
                 culprit = None
                 while suspects:
                     node = suspects[len(suspects) // 2]
                     behind = set(ancestry([node]))
-                    if self._is_miswritten(Graph(graph.inputs, {"y": node}), values, tolerance):
+                    if self._is_miswritten(Graph(graph.inputs, {"y": node}), compilation, tolerance):
                         culprit, suspects = node, [each for each in suspects if each in behind and each is not node]
                     else:
                         suspects = [each for each in suspects if each not in behind]
                 return culprit.layers if culprit else ()
         return ()
 
-    def _is_miswritten(self, graph: Graph, values: Values, tolerance: float) -> bool:
-        assert self._compiler
-        got, wanted = evaluate(self._compiler.draw_up(graph).graph, values), evaluate(graph, values)
+    def _is_miswritten(self, graph: Graph, compilation: Compilation, tolerance: float) -> bool:
+        (values, dims), target = self._stages[compilation], self._engine.compiler.target
+        assert target
+        with compilation.guards.scratch().active():
+            changed = lowered(graph, self._engine.options, target)
+        got, wanted = evaluate(changed, values, dims), evaluate(graph, values, dims)
         return any(difference(got[name], wanted[name]).error > tolerance for name in wanted)
 
 
@@ -137,25 +139,13 @@ def _layers_behind(tensor: Tensor, group: Group) -> set[Layer]:
     return {layer for node in seen for layer in node.layers}
 
 
-def _on_host(graph: Graph, feeds: Values) -> Iterable[tuple[Tensor, Array]]:
-    """Every node's value in turn, without holding them all."""
-    values = {tensor: feeds[name] for name, tensor in graph.inputs.items()}
-    last_reader = {source: node for node in graph.nodes for source in node.inputs}
-    for node in graph.nodes:
-        if node.inputs:
-            operands = (each.constant.array() if each.constant else values[each] for each in node.inputs)
-            values[node] = compute(node.op, node.attrs, node.dtype, *operands)
-            yield node, values[node]
-            for source in node.inputs:
-                if last_reader[source] is node:
-                    values.pop(source, None)
-
-
-def _read(compiler: Compiler, blueprint: Blueprint, tensor: Tensor) -> Array:
-    array = np.empty(tensor.shape, blueprint.storage(tensor))
-    number, offset = blueprint.memory.locate(tensor)
-    compiler.context.queue.read(compiler.arena(blueprint.memory.buffers)[number], array, offset=offset)
-    return array
+def _filled(tensor: Tensor, got: Array, wanted: Array, executor: Executor) -> tuple[Array, Array]:
+    """Without the padding at the end of each row that a loop wrote."""
+    loop = tensor.inputs[0] if tensor.op == "result" else tensor
+    if loop.op != "loop" or tensor.attrs["index"] < loop.attrs["states"]:
+        return got, wanted
+    size = value_of(list(loop.attrs["body"].outputs.values())[tensor.attrs["index"]].size, executor.dims)
+    return got[:, :size], wanted[:, :size]
 
 
 def _explained(got: Array, wanted: Array, halved: bool) -> Difference:

@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from clinfer.errors import ModelError
 from clinfer.formats.model import Values
 from clinfer.graph.limits import MAX_ROUNDS, RESHAPING_ROUND, within
 
@@ -38,14 +35,3 @@ class Rounds:
         pairs = zip(before, after, strict=False)
         if any(getattr(old, "shape", None) != getattr(new, "shape", None) for old, new in pairs):
             self.take(RESHAPING_ROUND - 1)
-
-
-def require_change(before: Sequence[Any], after: Sequence[Any]) -> None:
-    """For a body that depends on nothing but this state."""
-    pairs = zip(before, after, strict=False)
-    if all(isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and _same(old, new) for old, new in pairs):
-        raise ModelError("the loop would never end: its body changes nothing")
-
-
-def _same(old: np.ndarray[Any, Any], new: np.ndarray[Any, Any]) -> bool:
-    return old.shape == new.shape and old.dtype == new.dtype and old.tobytes() == new.tobytes()

@@ -1,22 +1,22 @@
 """What every file format gives the rest of clinfer.
 
-A model is traced into a graph once the shapes of its inputs are known, so converters see plain numbers and all shape
-arithmetic folds. Most models are one stage. Where a shape or a branch depends on computed data, or a node can only
-run on the host, the stage ends there, and the rest is traced when the data exists.
+A model is traced into a graph whose extents are numbers or formulas of its free dimensions, so all shape arithmetic
+folds. Most models are one stage. Where a shape depends on computed data, or a node can only run on the host, the stage
+ends there. The rest is traced when the data first exists, and a size in that data is one more free dimension.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from clinfer.graph import DType, Graph, Layer, Quantization
+from clinfer.graph import Array, DType, Graph, Layer, Quantization, Shape, Tensor
 
 Values = dict[str, Any]
 """Named values on the host: arrays, or whatever else a format has (sequences, optionals)."""
 
-Run = Callable[["Part", Values], None]
+Run = Callable[["Part", Values], object]
 """Runs a part and all that follows it, adding the results to the values."""
 
 
@@ -34,15 +34,29 @@ class TensorInfo:
     quantization: Quantization | None = None
 
 
-class Part(Protocol):
-    """A model, or a subgraph, from some node to its end. Plans are kept under it, so it must be hashable and stable."""
+@dataclass(frozen=True)
+class Placeholder:
+    """An array as tracing sees it. What is read of its contents becomes a dimension or a guard."""
+
+    shape: Shape
+    dtype: DType
+    numbers: Callable[[], list[Any]]
+    """Its elements, as free dimensions where they can be."""
+    contents: Callable[[], Array]
+    """Its elements, which the stage then holds for alone."""
+    holds_dims: bool = False
+    """Whether an earlier stage made it of dimensions alone."""
+
+
+class Part(Hashable, Protocol):
+    """A model, or a subgraph, from some node to its end. Executables are kept under it, so its hash must be stable."""
 
     @property
     def needs(self) -> Sequence[str]:
         """The values whose shape and type the next stage may depend on."""
 
     def trace(self, values: Mapping[str, Any]) -> Stage:
-        """The next stage. Nothing may be read of a value but its shape and type, unless `Stage.read` says so."""
+        """The next stage. Arrays of numbers come as placeholders, and nothing may be read of other values."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +64,16 @@ class Stage:
     """A graph whose inputs and outputs are named values, then perhaps a step on the host, then perhaps more."""
 
     graph: Graph
-    read: frozenset[str] = frozenset()
-    """The arrays whose contents were built into the graph: it holds only while they stay the same."""
     host_step: Callable[[Values, Run], None] | None = None
     host_layer: Layer | None = None
     rest: Part | None = None
     fallback: str | None = None
     """Why `host_layer` is not on the device. None where the host step drives, as `HostNode.drives` has it."""
+    host_results: tuple[str, ...] = ()
+    expected: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
+    """The likely shapes of the host step's results, with None for an extent that comes from data."""
+    arguments: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the host step first passes to the parts that it runs, under their names for it."""
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from clinfer.graph import shape_arithmetic
 from clinfer.graph.constant import SMALL, Constant
+from clinfer.graph.dims import ACTIVE, dims_in, is_symbolic, same, whole
 from clinfer.graph.limits import MAX_RANK, Budget, checked_shape, within
 from clinfer.graph.operators import OPERATORS, Kind, compute
 from clinfer.graph.operators.base import replaced, require
 from clinfer.graph.operators.movement import checked_indices
 from clinfer.graph.operators.reduction import identity
-from clinfer.graph.tensor import Layer, Shape, Tensor
+from clinfer.graph.tensor import Array, Layer, Shape, Tensor
 
 Operand = Tensor | float
 """A Python number takes the type of the tensor beside it."""
@@ -31,13 +33,39 @@ def normal_axis(axis: int, rank: int) -> int:
 
 def _ints(values: Iterable[int]) -> Shape:
     """One for each axis."""
-    numbers = tuple(map(int, values))
+    numbers = tuple(map(whole, values))
     within(len(numbers), MAX_RANK, "rank")
     return numbers
 
 
+def _fixed(values: Iterable[int]) -> Shape:
+    """`_ints` that kernels need as plain numbers."""
+    return tuple(map(int, _ints(values)))
+
+
+def _kept(cut: slice, extent: int) -> tuple[int, int, int]:
+    """The start, step and count of a Python slice."""
+    step = 1 if cut.step is None else int(cut.step)
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def held(place: int | None, default: int) -> int:
+        if place is None:
+            return default
+        place = whole(place) + (extent if place < 0 else 0)
+        return low if place < low else high if place > high else place
+
+    start, stop = held(cut.start, low if step > 0 else high), held(cut.stop, high if step > 0 else low)
+    count = max(-((start - stop) // step), 0)
+    return start, 1 if same(count, 1) or count == 0 else step, count
+
+
 def _pairs(pads: Iterable[Sequence[int]]) -> tuple[tuple[int, int], ...]:
-    return tuple((int(before), int(after)) for before, after in pads)
+    return tuple((whole(before), whole(after)) for before, after in pads)
+
+
+def _check_indices(indices: Array, extent: int) -> None:
+    if indices.size and not (-extent <= int(indices.min()) and int(indices.max()) < extent):
+        checked_indices(indices, int(extent))
 
 
 def _fold_cost(op: str, inputs: Sequence[Tensor], attrs: dict[str, Any], size: int) -> int:
@@ -54,15 +82,34 @@ class Builder:
     """New tensors are credited to `layers`. Axes may be negative here."""
 
     def __init__(self) -> None:
-        self.layers: tuple[Layer, ...] = ()
+        self._layers: tuple[Layer, ...] = ()
         self._made: dict[object, Tensor] = {}
         self._budget = Budget()
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self._layers
+
+    @layers.setter
+    def layers(self, layers: tuple[Layer, ...]) -> None:
+        self._layers = layers
+        if guards := ACTIVE.get():
+            guards.layers = layers
+
+    def made(self) -> set[Tensor]:
+        return set(self._made.values())
 
     def input(self, shape: Iterable[int], dtype: DTypeLike) -> Tensor:
         return Tensor("input", (), {}, _ints(shape), np.dtype(dtype))
 
     def constant(self, value: Constant | ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-        """Weights should come as a `Constant` that outlives the builder: an array is known by hashing it."""
+        """Weights should come as a `Constant` that outlives the builder: an array is known by hashing it.
+
+        A number, or a list of them, may hold formulas of free dimensions.
+        """
+        if is_symbolic(value):
+            flat = isinstance(value, list | tuple)
+            return self.formulas(list(value) if flat else [value], (len(value),) if flat else (), dtype or np.int64)  # type: ignore[arg-type]
         constant = value if isinstance(value, Constant) else Constant.of(np.asarray(value, dtype))
         size = math.prod(constant.shape)
         if size > SMALL and constant is not value:
@@ -72,6 +119,17 @@ class Builder:
             self._budget.add_weights(constant.backing)
             self._budget.add_fold(size)
         return self._tensor_of(constant)
+
+    def formulas(self, elements: Sequence[Any], shape: Shape, dtype: DTypeLike) -> Tensor:
+        """A small tensor whose elements are numbers, or formulas of free dimensions."""
+        dtype = np.dtype(dtype)
+        if not is_symbolic(elements):
+            return self.constant(np.array(elements, dtype).reshape(shape))
+        if all(shape_arithmetic.holds_exactly(dtype, each) for each in dims_in(elements)):
+            return self.node("dims", [self.constant(0, dtype)], shape=shape, values=tuple(elements))
+        if dtype == np.int64:
+            return self.formulas(list(map(int, elements)), shape, dtype)
+        return self.cast(self.formulas(elements, shape, np.int64), dtype)
 
     def _tensor_of(self, constant: Constant) -> Tensor:
         if constant.key not in self._made:
@@ -84,6 +142,8 @@ class Builder:
     def arange(self, count: int, axis: int = 0, rank: int = 1) -> Tensor:
         """0, 1, 2 … as int32, along one axis."""
         require(0 <= count < 2**31, "an extent of {} is beyond 32-bit indexing", count)
+        if is_symbolic(count):
+            return self.along(self.node("iota", [self.constant(0, np.int32)], shape=(count,)), axis, rank)
         steps = Constant((count,), np.dtype(np.int32), lambda: np.arange(count, dtype=np.int32), (), ("steps", count))
         return self.along(self.constant(steps), axis, rank)
 
@@ -101,9 +161,11 @@ class Builder:
         if 0 in shape:
             return self.constant(np.empty(shape, dtype))
         constants = tuple(source.constant for source in inputs if source.constant is not None)
-        if len(constants) < len(inputs):
+        if len(constants) < len(inputs) or OPERATORS[op].kind is Kind.CONTROL or is_symbolic((*attrs.values(),)):
             if op in INDEXED and (indices := inputs[1].constant):  # Kernels check only those that come from data.
-                checked_indices(indices.array(), inputs[0].shape[attrs["axis"]])
+                _check_indices(indices.array(), inputs[0].shape[attrs["axis"]])
+            if (elements := shape_arithmetic.fold(op, inputs, attrs, shape, dtype)) is not None:
+                return self.formulas(elements, shape, dtype)
             return Tensor(op, inputs, attrs, shape, dtype, self.layers)
         self._budget.add_fold(_fold_cost(op, inputs, attrs, math.prod(shape)))
         if max(math.prod(shape), *(source.size for source in inputs)) <= SMALL:
@@ -148,7 +210,7 @@ class Builder:
             shape = replaced(shape, shape.index(-1), x.size // -math.prod(shape))
         if x.op == "reshape":
             x = x.inputs[0]
-        return x if shape == x.shape else self.node("reshape", [x], shape=shape)
+        return x if same(shape, x.shape) else self.node("reshape", [x], shape=shape)
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
         """Adds leading axes of extent 1."""
@@ -172,15 +234,14 @@ class Builder:
     def broadcast(self, x: Tensor, shape: Iterable[int]) -> Tensor:
         shape = _ints(shape)
         x = self.with_rank(x, len(shape))
-        return x if shape == x.shape else self.node("broadcast", [x], shape=shape)
+        return x if same(shape, x.shape) else self.node("broadcast", [x], shape=shape)
 
     def slice(self, x: Tensor, cuts: Sequence[slice]) -> Tensor:
         """One Python slice for each of the leading axes, with Python's meaning."""
         require(len(cuts) <= x.rank and all(cut.step != 0 for cut in cuts), "the slice does not fit {}", x.shape)
-        kept = [range(extent)[cuts[axis]] if axis < len(cuts) else range(extent) for axis, extent in enumerate(x.shape)]
-        shape = tuple(map(len, kept))
-        starts, steps = tuple(each.start for each in kept), tuple(each.step if len(each) > 1 else 1 for each in kept)
-        if shape == x.shape and not any(starts):
+        kept = [_kept(cuts[axis], n) if axis < len(cuts) else (0, 1, n) for axis, n in enumerate(x.shape)]
+        starts, steps, shape = (tuple(each[part] for each in kept) for part in range(3))
+        if same((shape, starts), (x.shape, (0,) * x.rank)):
             return x
         return self.node("slice", [x], starts=starts, steps=steps, shape=shape)
 
@@ -191,12 +252,12 @@ class Builder:
         """(before, after) for every axis; negative amounts crop. Modes are NumPy's."""
         pairs = _pairs(pads)
         require(len(pairs) == x.rank, "pads {} do not fit shape {}", pairs, x.shape)
-        if any(min(pair) < -extent for pair, extent in zip(pairs, x.shape, strict=True)):  # crops the padding too
+        if any(n < -extent for pair, extent in zip(pairs, x.shape, strict=True) for n in pair):  # crops padding too
             x = self.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], value, mode)
             pairs = tuple((min(before, 0), min(after, 0)) for before, after in pairs)
-        x = self.slice(x, [slice(max(-before, 0), after if after < 0 else None) for before, after in pairs])
+        x = self.slice(x, [slice(max(0, -before), after if after < 0 else None) for before, after in pairs])
         pairs = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
-        if not any(map(any, pairs)):
+        if same(pairs, ((0, 0),) * x.rank):
             return x
         filler = self.reshape(value, ()) if isinstance(value, Tensor) else self.constant(value, x.dtype)
         padded = self.node("pad", [x, filler], pads=pairs, mode=mode)
@@ -220,9 +281,10 @@ class Builder:
     def gather_elements(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return self.node("gather_elements", [x, indices], axis=normal_axis(axis, x.rank))
 
-    def resample(self, x: Tensor, indices: ArrayLike, weights: ArrayLike, axis: int) -> Tensor:
+    def resample(self, x: Tensor, indices: Tensor | ArrayLike, weights: Tensor | ArrayLike, axis: int) -> Tensor:
         """out[i] = Σ weights[i, t] · x[indices[i, t]] along the axis. The indices must be in range."""
-        tables = self.constant(indices, np.int32), self.constant(weights, np.promote_types(x.dtype, np.float32))
+        typed = (indices, np.dtype(np.int32)), (weights, np.promote_types(x.dtype, np.float32))
+        tables = [self.cast(t, dtype) if isinstance(t, Tensor) else self.constant(t, dtype) for t, dtype in typed]
         return self.node("resample", [x, *tables], axis=normal_axis(axis, x.rank))
 
     def reduce(self, x: Tensor, combiner: str, axes: Iterable[int], keep: bool = True) -> Tensor:
@@ -240,7 +302,9 @@ class Builder:
         return self.node("scan", [x], combiner=combiner, axis=normal_axis(axis, x.rank))
 
     def argsort(self, x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
-        return self.node("argsort", [x], axis=normal_axis(axis, x.rank), count=int(count), descending=bool(descending))
+        return self.node(
+            "argsort", [x], axis=normal_axis(axis, x.rank), count=whole(count), descending=bool(descending)
+        )
 
     def scatter(self, x: Tensor, indices: Tensor, updates: Tensor, axis: int, combiner: str = "last") -> Tensor:
         result = self.node("scatter", [x, indices, updates], combiner=combiner, axis=normal_axis(axis, x.rank))
@@ -269,7 +333,13 @@ class Builder:
         groups: int = 1,
     ) -> Tensor:
         """x is [batch, *spatial, channels] and weights are [*window, channels / groups, filters]."""
-        attrs = {"strides": _ints(strides), "dilations": _ints(dilations), "pads": _pairs(pads), "groups": int(groups)}
+        attrs = {
+            "strides": _fixed(strides),
+            "dilations": _fixed(dilations),
+            "pads": _pairs(pads),
+            "groups": int(groups),
+        }
+        _fixed(weights.shape)
         result = self.node("conv", [x, weights], **attrs)
         return result if x.size else self.full(result.shape, 0, x.dtype)
 
@@ -283,6 +353,6 @@ class Builder:
         pads: Iterable[Sequence[int]],
     ) -> Tensor:
         """The "max" or "sum" over a window. x is [batch, *spatial, channels]."""
-        attrs = {"window": _ints(window), "strides": _ints(strides), "dilations": _ints(dilations)}
+        attrs = {"window": _fixed(window), "strides": _fixed(strides), "dilations": _fixed(dilations)}
         result = self.node("pool", [x], combiner=combiner, **attrs, pads=_pairs(pads))
         return result if x.size else self.full(result.shape, identity(combiner, x.dtype), x.dtype)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from clinfer.graph.builder import Builder, normal_axis
+from clinfer.graph.dims import whole
 from clinfer.graph.operators.base import require
 from clinfer.graph.tensor import Tensor
 
@@ -86,14 +87,14 @@ def stack(b: Builder, parts: Iterable[Tensor], axis: int) -> Tensor:
 
 
 def pieces(b: Builder, x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-    fits = sum(sizes) == x.shape[normal_axis(axis, x.rank)] and min(sizes, default=0) >= 0
+    fits = sum(sizes) == x.shape[normal_axis(axis, x.rank)] and all(size >= 0 for size in sizes)
     require(fits, "pieces of {} do not make up axis {} of shape {}", sizes, axis, x.shape)
     return [b.slice_axis(x, axis, *ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 def tile(b: Builder, x: Tensor, repeats: Sequence[int]) -> Tensor:
     require(len(repeats) == x.rank, "repeats {} do not fit shape {}", repeats, x.shape)
-    pairs = list(zip(map(int, repeats), x.shape, strict=True))
+    pairs = list(zip(map(whole, repeats), x.shape, strict=True))
     spread = b.reshape(x, (n for extent in x.shape for n in (1, extent)))
     return b.reshape(b.broadcast(spread, (n for pair in pairs for n in pair)), map(math.prod, pairs))
 

@@ -34,7 +34,7 @@ class Constant:
         recipe: object = None,
     ) -> None:
         """`compute` gets the arrays of `sources`. `recipe` names it by its repr; without one the constant is unique."""
-        self.shape = shape
+        self.shape = tuple(map(int, shape))
         self.dtype = dtype
         self.backing: int = max((source.backing for source in sources), default=0)
         """The elements of the largest stored tensor that it comes from; 0 if it is made from nothing."""

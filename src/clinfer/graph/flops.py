@@ -2,6 +2,7 @@
 
 import math
 
+from clinfer.graph.dims import typical
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.graph.tensor import Tensor
 
@@ -15,4 +16,8 @@ def flops(node: Tensor) -> int:
         return 2 * math.prod(node.shape[:-1]) * node.inputs[1].shape[-1] * (node.inputs[0].shape[-1] + node.shape[-1])
     if node.op == "pool":
         return node.size * int(math.prod(node.attrs["window"]))
-    return 0 if OPERATORS[node.op].kind is Kind.MOVEMENT else max(node.size, node.inputs[0].size)
+    return (
+        0
+        if OPERATORS[node.op].kind in (Kind.MOVEMENT, Kind.CONTROL)
+        else max(node.size, node.inputs[0].size, key=typical)
+    )

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from clinfer.errors import LimitError, ModelError
 
@@ -42,11 +45,22 @@ def within(amount: int, limit: int, what: str) -> None:
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """Empty axes are not counted, since they must not excuse the others."""
     within(len(shape), MAX_RANK, "rank")
-    if shape and min(shape) < 0:
+    if any(extent < 0 for extent in shape):
         raise ModelError(f"shape {list(shape)} has a negative extent")
     if math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise LimitError(f"shape {list(shape)} is above the limit of {MAX_ELEMENTS:,} elements")
     return tuple(shape)
+
+
+def require_change(before: Sequence[Any], after: Sequence[Any]) -> None:
+    """Ends a loop whose body depends on nothing but this state, and has left it as it was."""
+
+    def is_same(old: Any, new: Any) -> bool:
+        arrays = isinstance(old, np.ndarray) and isinstance(new, np.ndarray)
+        return arrays and (old.shape, old.dtype, old.tobytes()) == (new.shape, new.dtype, new.tobytes())
+
+    if all(map(is_same, before, after)):
+        raise ModelError("the loop would never end: its body changes nothing")
 
 
 class Budget:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
+"""While a model is compiled, an extent may be a `Dim`."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Tensor:
 
 @dataclass(eq=False)
 class Graph:
-    """Named inputs and outputs of known shape. `nodes` holds all that the outputs need, producers first."""
+    """Named inputs and outputs. `nodes` holds all that the outputs need, producers first."""
 
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
@@ -89,16 +90,23 @@ class Graph:
         return found
 
 
-def ancestry(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """The tensors and all that they depend on, producers first. Not recursive, as models are deep."""
+def ancestry(tensors: Iterable[Tensor], inside: Container[Tensor] | None = None) -> list[Tensor]:
+    """The tensors and all that they depend on, producers first. With `inside`, what is not in it ends the search.
+
+    Not recursive, as models are deep.
+    """
+
+    def sources(node: Tensor) -> Iterator[Tensor]:
+        return iter(node.inputs if inside is None or node in inside else ())
+
     done: dict[Tensor, None] = {}
     for root in tensors:
-        stack = [(root, iter(root.inputs))]
+        stack = [(root, sources(root))]
         while stack:
             node, remaining = stack[-1]
             for source in remaining:
                 if source not in done:
-                    stack.append((source, iter(source.inputs)))
+                    stack.append((source, sources(source)))
                     break
             else:
                 done[node] = None

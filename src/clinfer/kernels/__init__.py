@@ -2,7 +2,7 @@
 
 from clinfer.kernels.computation import Computation, Step
 from clinfer.kernels.schedule import Schedule
-from clinfer.kernels.target import FAMILIES, Target
+from clinfer.kernels.sizes import divides
 from clinfer.kernels.templates.blocked import Blocked
 from clinfer.kernels.templates.blocked_attention import BlockedAttention
 from clinfer.kernels.templates.direct import Direct
@@ -15,8 +15,8 @@ from clinfer.kernels.templates.tensor_attention import TensorAttention
 from clinfer.kernels.templates.tiled import Tiled
 from clinfer.kernels.templates.tiled_attention import TiledAttention
 from clinfer.kernels.templates.window import Window
-from clinfer.kernels.varying import divides
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import FAMILIES, Target
 
 __all__ = [
     "FAMILIES",

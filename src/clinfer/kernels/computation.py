@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from clinfer.graph.operators.movement import VIEWS
-from clinfer.kernels.varying import Size, Varying, product
+from clinfer.kernels.sizes import Size, product
 
 _BOUNDS = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-(2**15), 2**15 - 1)}
 _UNBOUNDED = (-math.inf, math.inf)
-_MAY_VARY = frozenset({"starts", "pads", "count", "value"})
 
 
 class Step(NamedTuple):
@@ -69,7 +67,7 @@ class Computation(NamedTuple):
         if step.op in ("input", "weights"):
             return _BOUNDS.get(step.attr("stored"), _UNBOUNDED)
         if step.op == "literal":
-            return _UNBOUNDED if isinstance(step.attr("value"), Varying) else (step.attr("value"),) * 2
+            return (step.attr("value"),) * 2
         if step.op in ("add", "sub") and step.dtype == "int32":
             (low, high), (least, most) = map(self.bounds, step.inputs)
             return (low + least, high + most) if step.op == "add" else (low - most, high - least)
@@ -79,36 +77,3 @@ class Computation(NamedTuple):
     def fits(self, number: int, dtype: str) -> bool:
         (low, high), (least, most) = self.bounds(number), _BOUNDS[dtype]
         return least <= low and high <= most
-
-    def outline(self) -> object:
-        """All but the numbers that may vary: computations with one outline can share a program."""
-        steps = tuple(
-            (step.op, step.inputs, len(step.shape), step.dtype, step.member, *_fixed_attrs(step)) for step in self.steps
-        )
-        # Attention's tiles are sized by the features of a head, so those cannot be arguments.
-        features = (self.operands[0].shape[-1], self.main.shape[-1]) if self.main.op == "attention" else ()
-        return steps, self.anchor, self.outputs, features
-
-    def generalised(self, earlier: Sequence[Computation]) -> Computation:
-        """This computation, with every number that differs in an earlier one of its outline made a `Varying`."""
-        steps = []
-        for versions in zip(self.steps, *(each.steps for each in earlier), strict=True):
-            step = versions[0]
-            attrs = tuple(
-                (name, _merged([each.attr(name) for each in versions]) if name in _MAY_VARY else value)
-                for name, value in step.attrs
-            )
-            steps.append(step._replace(attrs=attrs, shape=_merged([each.shape for each in versions])))
-        return self._replace(steps=tuple(steps))
-
-
-def _fixed_attrs(step: Step) -> list[tuple[str, Any]]:
-    return [pair for pair in step.attrs if pair[0] not in _MAY_VARY]
-
-
-def _merged(versions: Sequence[Any]) -> Any:
-    if all(each == versions[0] for each in versions):
-        return versions[0]
-    return (
-        tuple(map(_merged, zip(*versions, strict=True))) if isinstance(versions[0], tuple) else Varying(tuple(versions))
-    )

@@ -13,8 +13,8 @@ from clinfer.kernels.computation import Computation
 from clinfer.kernels.product import Product
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.staging import Tiling
-from clinfer.kernels.target import Target
 from clinfer.kernels.values import BYTES, COMPUTED_AS
+from clinfer.targets.target import Target
 
 
 class ItemCost(NamedTuple):

@@ -6,8 +6,8 @@ from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Index, Position, unflatten, variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.scope import Scope
+from clinfer.kernels.sizes import Size, product, typical, widest
 from clinfer.kernels.values import BYTES, Memory, Value, literal
-from clinfer.kernels.varying import Size, product, typical, widest
 from clinfer.kernels.writer import KernelWriter
 
 Reader = Callable[[Scope, Index, Index], Value]

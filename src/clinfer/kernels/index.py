@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clinfer.kernels.varying import Size, common_divisor, divides, present, product, surely_at_most
+from clinfer.kernels.sizes import Size, common_divisor, divides, is_fixed, product, surely_at_most
 
 LANE = "lane"
 
@@ -82,10 +82,10 @@ class Index:
         whole, rest = self._split(divisor)
         if rest.within(divisor):
             return whole, rest
-        if present(rest.lowest()) < 0:
+        if not rest.at_least(0):
             whole, rest = ZERO, self
         for weight in rest.terms.values():
-            unit = common_divisor(weight, divisor) if present(weight) > 0 else 1
+            unit = common_divisor(weight, divisor) if weight > 0 else 1
             if unit != 1 and unit != divisor:
                 coarse, fine = rest._split(unit)
                 if fine.within(unit):
@@ -103,21 +103,17 @@ class Index:
         """(coarse, fine) with self = coarse × unit + fine."""
         coarse = {atom: weight // unit for atom, weight in self.terms.items() if divides(unit, weight)}
         fine = {atom: weight for atom, weight in self.terms.items() if atom not in coarse}
-        constant = isinstance(unit, int) and isinstance(self.offset, int)
+        constant = is_fixed(unit, self.offset)
         steps = self.offset // unit if constant or divides(unit, self.offset) else 0
-        if present(steps) < 0:
+        if not surely_at_most(0, steps):
             steps = 0
         return Index(steps, coarse), Index(self.offset - steps * unit, fine)
 
     def lowest(self) -> Size:
-        return sum(
-            ((atom.bound - 1) * weight for atom, weight in self.terms.items() if present(weight) < 0), self.offset
-        )
+        return sum(((atom.bound - 1) * weight for atom, weight in self.terms.items() if weight < 0), self.offset)
 
     def highest(self) -> Size:
-        return sum(
-            ((atom.bound - 1) * weight for atom, weight in self.terms.items() if present(weight) > 0), self.offset
-        )
+        return sum(((atom.bound - 1) * weight for atom, weight in self.terms.items() if weight > 0), self.offset)
 
     def at_least(self, limit: Size) -> bool:
         return surely_at_most(limit, self.lowest())

@@ -4,7 +4,7 @@ import re
 import string
 
 from clinfer.kernels.ptx import PTX_FUNCTIONS
-from clinfer.kernels.target import Target
+from clinfer.targets.target import Target
 
 # $T is the type that the name ends with, $S its scalar, $N its lanes, and $I and $L the int and long types with them.
 # $H is the long type with half as many.

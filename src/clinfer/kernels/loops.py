@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from clinfer.kernels.index import LANE, Index, variable, vector
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.varying import Size, divides
+from clinfer.kernels.sizes import Size, divides, is_fixed
 
 
 def unrolled(name: str, count: int) -> str:
@@ -17,7 +17,7 @@ def share(extent: Size | str, block: int, which: str, whole: Size | None = None)
     known = whole if isinstance(extent, str) else extent
     if known is not None and divides(block, known):
         return str(block)
-    if isinstance(known, int) and known < block:
+    if known is not None and is_fixed(known) and known < block:
         return str(known)
     return f"{extent} - {which} * {block} < {block} ? {extent} - {which} * {block} : {block}"
 
@@ -38,13 +38,13 @@ def sweep(
     """
     count, most = block or (str(extent), extent)
     parts = []
-    if not isinstance(extent, int) or extent >= lanes:
+    if not is_fixed(extent) or extent >= lanes:
         scope = outer.inner(lanes)
         body(scope, vector("at", most // lanes, lanes))
         parts.append(f"for (int at = 0; at < {count} / {lanes}; at++) {{\n{scope}\n}}")
     if divides(lanes, extent):
         return parts[0]
-    if not isinstance(extent, int):
+    if not is_fixed(extent):
         scope = outer.inner(1)
         body(scope, variable("at", most))
         return f"{parts[0]}\nfor (int at = {count} / {lanes} * {lanes}; at < {count}; at++) {{\n{scope}\n}}"

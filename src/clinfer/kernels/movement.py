@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from clinfer.kernels.computation import Step
-from clinfer.kernels.index import LANE, ZERO, Index, Position, reshaped, variable
-from clinfer.kernels.values import COMPUTED_AS, Value, vector_type
-from clinfer.kernels.varying import Size, divides, present
+from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, reshaped, variable
+from clinfer.kernels.sizes import Size, divides, is_fixed
+from clinfer.kernels.values import COMPUTED_AS, Value, literal, vector_type
 
 if TYPE_CHECKING:
     from clinfer.kernels.scope import Scope
@@ -62,7 +62,7 @@ def _straddling(scope: Scope, step: Step, position: Position) -> Value | None:
     extent = scope.steps[source].shape[-1]
     if step.attr("mode") != "constant" or first is None or before != 0 or any(map(any, others)):
         return None
-    if not isinstance(extent, int) or extent < scope.lanes:
+    if not is_fixed(extent) or extent < scope.lanes:
         return None
     result = Value(scope.writer.fresh_name("v"), COMPUTED_AS[step.dtype], scope.lanes)
     whole, edge = scope.inner(), scope.inner()
@@ -116,7 +116,7 @@ def _uneven_concat(scope: Scope, step: Step, position: Position) -> Value | None
     """Parts that end inside a vector. That one is put together from the end of one part and the start of the next."""
     axis, lanes = step.attr("axis"), scope.lanes
     first, extents = position[axis].first_lane(), [scope.steps[part].shape[axis] for part in step.inputs]
-    fixed = all(isinstance(extent, int) and extent >= lanes for extent in extents)
+    fixed = all(is_fixed(extent) and extent >= lanes for extent in extents)
     if first is None or not first.multiple_of(lanes) or not fixed or len(extents) > MOST_UNEVEN_PARTS:
         return None
     result = Value(scope.writer.fresh_name("v"), COMPUTED_AS[step.dtype], lanes)
@@ -126,7 +126,7 @@ def _uneven_concat(scope: Scope, step: Step, position: Position) -> Value | None
         return branch.named(value.spread(lanes))
 
     branches, start = [], 0
-    for part, extent in enumerate(map(present, extents)):
+    for part, extent in enumerate(extents):
         within, across, end = scope.inner(), scope.inner(), start + extent
         value = vector_at(within, part, within.coordinate(f"{first} - {start}", extent - lanes + 1))
         branches.append(f"if ({first} <= {end - lanes}) {{\n{within}\n{result} = {value};\n}}")
@@ -174,12 +174,27 @@ def _resample(scope: Scope, step: Step, position: Position) -> Value | None:
     if position[axis].has_lane:
         return None
     terms = []
-    for tap in range(present(scope.steps[indices].shape[1])):
+    for tap in range(scope.steps[indices].shape[1]):
         entry = (position[axis], Index(tap))
         chosen = scope.coordinate(scope.read(indices, entry).text, scope.steps[source].shape[axis])
         sample = scope.read(source, with_axis(position, axis, chosen))
         terms.append(scope.apply("mul", sample, scope.read(weights, entry)))
     return terms[0]._replace(text=" + ".join(term.text for term in terms))
+
+
+def _iota(scope: Scope, step: Step, position: Position) -> Value | None:
+    (at,) = position
+    if not at.has_lane:
+        return Value(str(at), "int")
+    lanes = ", ".join(str(at.with_lane(Index(lane))) for lane in range(scope.lanes))
+    return Value(f"({vector_type('int', scope.lanes)})({lanes})", "int", scope.lanes)
+
+
+def _dims(scope: Scope, step: Step, position: Position) -> Value | None:
+    at, scalar = flatten(position, step.shape), COMPUTED_AS[step.dtype]
+    *others, last = (literal(each, scalar) for each in step.attr("values"))
+    choices = "".join(f"{at} == {place} ? {each} : " for place, each in enumerate(others))
+    return None if at.has_lane else Value(f"{choices}{last}", scalar)
 
 
 MOVEMENTS: dict[str, Callable[[Scope, Step, Position], Value | None]] = {
@@ -192,4 +207,6 @@ MOVEMENTS: dict[str, Callable[[Scope, Step, Position], Value | None]] = {
     "gather": _gather,
     "gather_elements": _gather_elements,
     "resample": _resample,
+    "iota": _iota,
+    "dims": _dims,
 }

@@ -4,11 +4,11 @@ from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Index, Position, flatten, unflatten
 from clinfer.kernels.packing import Panels
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import Size, is_fixed, product, typical, widest
 from clinfer.kernels.templates.window import read_under_window
 from clinfer.kernels.values import BYTES, COMPUTED_AS, Value, literal
-from clinfer.kernels.varying import Size, present, product, typical, widest
 from clinfer.kernels.writer import KernelWriter
+from clinfer.targets.target import Target
 
 
 class Product:
@@ -37,7 +37,7 @@ class Product:
         self._left, self._right, self._computation = left, right, computation
         self.run_lanes = widest(self.run, 16)
         only_here = sum(each.inputs.count(step.inputs[1]) for each in computation.steps) == 1
-        fixed = all(isinstance(extent, int) for extent in right.shape)
+        fixed = is_fixed(*right.shape)
         self.packable = right.op == "weights" and only_here and fixed
         self.weights_stored_as = right.attr("stored") if self.packable else None
 
@@ -123,8 +123,8 @@ class Product:
 
     def panels(self, width: int, **layout: int) -> Panels:
         grouped = self.step.op == "conv"
-        batch = present(self.batch if grouped else product(self._right.shape[:-2]))
-        return Panels(batch, present(self.depth), present(self.columns), grouped, width, **layout)
+        batch = self.batch if grouped else product(self._right.shape[:-2])
+        return Panels(batch, self.depth, self.columns, grouped, width, **layout)
 
     def pack(self, kernel: KernelWriter, width: int, **layout: int) -> None:
         """Asks for the weights in panels."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import Schedule
-from clinfer.kernels.target import Target
 from clinfer.kernels.values import BYTES, Memory, vector_type
 from clinfer.kernels.writer import KernelWriter
+from clinfer.targets.target import Target
 
 CACHE_LINE = 64
 UNROLLED_STEPS = 10

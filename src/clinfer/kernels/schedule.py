@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, Self
 
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.target import Target
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ from clinfer.kernels import arithmetic
 from clinfer.kernels.computation import Step
 from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, reshaped, variable
 from clinfer.kernels.movement import MOVEMENTS
+from clinfer.kernels.sizes import Size, divides, is_fixed
 from clinfer.kernels.values import COMPUTED_AS, Memory, Value, literal, vector_type
-from clinfer.kernels.varying import Size, Varying, divides, is_rounded
 
 if TYPE_CHECKING:
     from clinfer.kernels.writer import KernelWriter
@@ -62,7 +62,7 @@ class Scope:
     def inside(self, index: Index, extent: Size) -> tuple[list[str], Index] | None:
         """The conditions for 0 ≤ index < extent, and an index that is safe either way, since some compilers run both
         arms of a guarded load. None if the lanes of a vector may disagree."""
-        if index.within(extent) and (index.has_lane or not is_rounded(index.highest())):
+        if index.within(extent):
             return [], index
         start, unit = index, 1
         if index.has_lane:
@@ -146,6 +146,8 @@ class Scope:
                 lambda scope, lane: scope._evaluate(number, step, tuple(at.with_lane(lane) for at in position))
             )
         operands = [self.read_broadcast(source, position) for source in step.inputs]
+        if step.op == "copy":
+            return operands[0]
         if step.op == "where":
             return arithmetic.where(*operands)
         if step.op == "cast":
@@ -211,4 +213,4 @@ class Scope:
 
 def _is_number(step: Step) -> bool:
     value = step.attr("value") if step.op == "literal" else None
-    return value is not None and not isinstance(value, Varying) and value == value
+    return value is not None and is_fixed(value) and value == value

@@ -2,8 +2,8 @@
 
 from clinfer.kernels.index import Position, variable
 from clinfer.kernels.movement import with_axis
+from clinfer.kernels.sizes import Size, is_fixed
 from clinfer.kernels.values import COMPUTED_AS, Value
-from clinfer.kernels.varying import Size
 from clinfer.kernels.writer import KernelWriter
 
 LARGEST_HEAP = 4096
@@ -40,7 +40,7 @@ def by_heap(kernel: KernelWriter, line: Position, axis: int, length: Size) -> st
     """Sorts the whole line, for a work-item that has its group's local memory to itself."""
     step, scope = kernel.computation.main, kernel.scope()
     count, scalar = step.shape[axis], COMPUTED_AS[kernel.computation.operands[0].dtype]
-    capacity = min(LARGEST_HEAP, kernel.target.local_memory // 16, count if isinstance(count, int) else LARGEST_HEAP)
+    capacity = min(LARGEST_HEAP, kernel.target.local_memory // 16, count if is_fixed(count) else LARGEST_HEAP)
     kernel.share(scalar, "keys", capacity)
     kernel.share("int", "origins", capacity)
     value = scope.read(step.inputs[0], with_axis(line, axis, variable("at", length)))

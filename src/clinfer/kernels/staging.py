@@ -8,8 +8,8 @@ from clinfer.kernels.index import ZERO, Index, variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.product import Product
 from clinfer.kernels.scope import Scope
+from clinfer.kernels.sizes import blocks, widest
 from clinfer.kernels.values import BYTES, Memory, Value, vector_type
-from clinfer.kernels.varying import blocks, widest
 from clinfer.kernels.writer import KernelWriter
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clinfer.kernels.varying import Varying
+from clinfer.graph.dims import Dim
 
 STORED_AS = {
     "bool": "uchar",
@@ -62,9 +62,9 @@ class Value(NamedTuple):
         return Value(f"{cast}({self.text})", scalar, self.lanes)
 
 
-def literal(number: float | Varying, scalar: str) -> Value:
-    if isinstance(number, Varying):
-        text = repr(number).replace("⟦", f"⟦{scalar}:")
+def literal(number: float, scalar: str) -> Value:
+    if isinstance(number, Dim):
+        text = f"{number}" if scalar == "int" else f"({scalar}){number}"
     elif is_float(scalar) and not math.isfinite(number):
         text = f"({scalar})" + ("NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY")
     elif is_float(scalar):

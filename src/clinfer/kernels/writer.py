@@ -2,25 +2,28 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from clinfer.graph.dims import parse
 from clinfer.kernels import library
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import LANE
 from clinfer.kernels.packing import Panels
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import Size
 from clinfer.kernels.values import BYTES, STORED_AS, Memory, vector_type
-from clinfer.kernels.varying import PLACEHOLDER, Size, present
+from clinfer.targets.target import Target
 
-_NUMPY_TYPES = {scalar: np.dtype(name).type for name, scalar in STORED_AS.items()}
+_FORMULA = re.compile("⟦(.*?)⟧")
+"""How a `Dim` prints."""
 
 
-class Operand(NamedTuple):
+class Parameter(NamedTuple):
+    """A buffer or image that a kernel takes."""
+
     name: str
     stored: str
     in_arena: bool
@@ -46,29 +49,23 @@ class LocalArray(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelCode:
-    """Arguments are the computation's buffers, its outputs, where each of those but the weights starts, two for faults
-    if `checks_indices`, then `scalars`."""
+    """A generated kernel: a program of its own, and the parts from which a chain makes a function of it.
+
+    The body knows the formulas in `sizes` as `n0`, `n1` and so on.
+    """
 
     name: str
     source: str
-    groups: tuple[int, int, int]
-    group_size: tuple[int, int, int]
-    scalars: tuple[Any, ...]
+    groups: Size
+    group_size: int
+    sizes: tuple[Size, ...]
     packings: Mapping[int, Panels]
     checks_indices: bool
-    operands: tuple[Operand, ...]
+    operands: tuple[Parameter, ...]
     local_arrays: tuple[LocalArray, ...]
     functions: tuple[str, ...]
     body: str
     """The statements alone, for a chain to make a function of."""
-
-    @property
-    def parameter_size(self) -> int:
-        """The bytes of its arguments, each at its natural alignment."""
-        size = 8 * sum(1 + each.in_arena for each in self.operands) + 12 * self.checks_indices
-        for scalar in self.scalars:
-            size += -size % scalar.itemsize + scalar.itemsize
-        return size
 
 
 class KernelWriter:
@@ -113,17 +110,17 @@ class KernelWriter:
         self._checks_indices = True
         return "atomic_cmpxchg(fault, 0, launch);"
 
-    def finish(self, body: str, groups: tuple[Size, ...], group_size: tuple[int, ...] = ()) -> KernelCode:
+    def finish(self, body: str, groups: Size, group_size: int = 1) -> KernelCode:
         assert f" {LANE} " not in body
-        scalars: dict[str, str] = {}
-        body = PLACEHOLDER.sub(lambda found: scalars.setdefault(found[1], f"n{len(scalars)}"), body)
+        sizes: dict[str, str] = {}
+        body = _FORMULA.sub(lambda found: sizes.setdefault(found[1], f"n{len(sizes)}"), body)
         steps, images = self.computation.steps, {number for number, each in self.packings.items() if each.image_width}
         operands = (
             *(
-                Operand(*each[:2], steps[number].op == "input", image=number in images)
+                Parameter(*each[:2], steps[number].op == "input", image=number in images)
                 for number, each in self._inputs.items()
             ),
-            *(Operand(*each[:2], in_arena=True, written=True) for each in self._outputs.values()),
+            *(Parameter(*each[:2], in_arena=True, written=True) for each in self._outputs.values()),
         )
         in_arena = [each.name for each in operands if each.in_arena]
         parameters = [each.declaration for each in operands] + [f"const long {name}_start" for name in in_arena]
@@ -133,28 +130,20 @@ class KernelWriter:
         ]
         opening += [f"{name} += {name}_start;" for name in in_arena]
         parameters += ["__global int* fault", "const int launch"] * self._checks_indices
-        values = []
-        for samples, name in scalars.items():
-            scalar, _, numbers = samples.rpartition(":")
-            number = numbers.partition(",")[0]
-            parameters.append(f"const {scalar or 'int'} {name}")
-            values.append(_NUMPY_TYPES[scalar or "int"](number if scalar in ("float", "double") else int(number)))
-
-        x, y, z = (*group_size, 1, 1, 1)[:3]
+        parameters += ["__global const int* restrict sizes", "const int first_size"] * bool(sizes)
+        opening += [f"const int {name} = sizes[first_size + {at}];" for at, name in enumerate(sizes.values())]
         name = self._name()
-        header = (
-            f"__kernel {self.target.attributes}__attribute__((reqd_work_group_size({x}, {y}, {z})))\nvoid {name}(\n"
-        )
+        required = f"__attribute__((reqd_work_group_size({group_size}, 1, 1)))"
+        header = f"__kernel {self.target.attributes}{required}\nvoid {name}(\n"
         source = program_text(
             [*self.functions, "\n".join([header + ",\n".join(parameters), ") {", *opening, body, "}"])], self.target
         )
-        columns, rows, layers = (*map(present, groups), 1, 1)[:3]
         return KernelCode(
             name=name,
             source=source,
-            groups=(columns, rows, layers),
-            group_size=(x, y, z),
-            scalars=tuple(values),
+            groups=groups,
+            group_size=group_size,
+            sizes=tuple(map(parse, sizes)),
             packings=self.packings,
             checks_indices=self._checks_indices,
             operands=operands,

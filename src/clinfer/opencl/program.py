@@ -4,7 +4,7 @@ Kernels are made through the loader. pyopencl gives each of its own a generated 
 file in the user's cache folder: that costs 150 µs a kernel, and fails where the folder is unwritable.
 """
 
-from ctypes import byref, c_int32, c_size_t, c_uint32, c_void_p, sizeof
+from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_void_p, sizeof
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,6 +97,11 @@ class Kernel(Resource):
         self._ready = handle
         return self
 
+    def _set_number(self, index: int, number: c_int32 | c_int64) -> None:
+        """Changes one scalar argument of a bound kernel, at a fraction of the cost of `bind`."""
+        if status := _set_argument(super().handle, index, c_size_t(sizeof(number)), byref(number)):
+            loader.check(_set_argument, status, f"argument {index} of kernel {self.name!r}")
+
     def release(self) -> None:
         self._unbind()
         super().release()
@@ -150,3 +155,10 @@ class Launch:
             raise InputError(f"kernel {self.kernel.name!r} cannot be launched as so many work-items: {size}")
         object.__setattr__(self, "global_size", size)
         object.__setattr__(self, "_range", (len(size), None, items, sizes(*map(int, self.group_size)), 0, None))
+
+    def _resize(self, groups: int) -> None:
+        """Changes the count of work-groups of a launch in one dimension, at a fraction of the cost of a new one."""
+        items: Any = self._range[2]
+        items[0] = size = groups * self.group_size[0]
+        object.__setattr__(self, "groups", (groups,))
+        object.__setattr__(self, "global_size", (size,))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from clinfer.graph import Builder, Graph, Tensor
+from clinfer.graph.dims import is_symbolic
 from clinfer.passes.rewrite import layers_of, rewrite, scalar_of, split_constant
 
 _ABSORBING = -1e30
@@ -37,7 +38,8 @@ def fuse_attention(graph: Graph, widest_head: int) -> Graph:
         inner.append(scores)
         query, key = scores.inputs
         # With a single query there is nothing to gain: its scores are few, and tiles of queries would stand empty.
-        if query.shape[-2] == 1 or max(query.shape[-1], value.shape[-1]) > widest_head or value in inner:
+        features = query.shape[-1], value.shape[-1]
+        if query.shape[-2] == 1 or is_symbolic(features) or max(features) > widest_head or value in inner:
             return None
         if any(each in outputs or not set(consumers[each]) <= set(inner) for each in inner[1:]):
             return None

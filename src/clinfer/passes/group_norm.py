@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from clinfer.graph import Builder, Graph, Tensor
+from clinfer.graph.dims import is_symbolic
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.passes.rewrite import rewrite
 
@@ -42,7 +43,10 @@ def _merges_groups(node: Tensor) -> bool:
     if node.op != "reshape" or node.rank != 3 or node.inputs[0].rank not in (3, 4, 5):
         return False
     batch, channels, *_ = node.inputs[0].shape
-    return node.shape[0] == batch and channels > node.shape[1] and channels % node.shape[1] == 0
+    groups = node.shape[1]
+    return (
+        not is_symbolic((channels, groups)) and node.shape[0] == batch and channels > groups and not channels % groups
+    )
 
 
 def _reduces_groups(node: Tensor) -> bool:

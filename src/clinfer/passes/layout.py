@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from clinfer.graph import Builder, Graph, Shape, Tensor
+from clinfer.graph.dims import exact_quotient
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.passes.rewrite import rewrite
 
@@ -68,7 +69,7 @@ def _through_reshape(b: Builder, x: Tensor, shape: Shape) -> Tensor | None:
         if taken == made and extent != 1:
             runs.append([])
         made *= extent
-        while taken < made:
+        while exact_quotient(taken, made) is None:
             runs[-1].append(remaining.pop(0))
             taken *= source.shape[filled[runs[-1][-1]]]
         run_of.append(runs[-1])

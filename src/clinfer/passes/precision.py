@@ -40,7 +40,7 @@ def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor]) -> 
             kept.update((node, *node.inputs))
             kept.update(each.inputs[0] for each in node.inputs if each.op == "reshape")
     # Nothing is saved on these, and a lone number is often a scale that is too tiny for half precision.
-    small = {node for node in graph.nodes if node.size <= (1 if node.constant is None else SMALL)}
+    small = {node for node in graph.nodes if (node.size <= SMALL if node.constant else node.size == 1)}
     return {node for node in graph.nodes if node.dtype == np.float32} - large - exact - kept - small
 
 

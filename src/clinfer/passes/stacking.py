@@ -7,6 +7,7 @@ by the same program however many there are.
 from collections.abc import Mapping
 
 from clinfer.graph import Builder, Graph, Tensor
+from clinfer.graph.dims import typical
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.passes.rewrite import rewrite
 
@@ -22,7 +23,7 @@ def _stack(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | N
         return None
     axis, parts = node.attrs["axis"], [new[part] for part in node.inputs]
     # Spare places repeat a part and are cut off. There is always one, so that the cut is always there too.
-    filler = min(parts, key=lambda part: part.size)
+    filler = min(parts, key=lambda part: typical(part.size))
     parts.append(filler)
     while len(parts) > 1:
         parts += [filler] * (-len(parts) % STACKED_PARTS)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from clinfer.graph import Array, Builder, Graph, Tensor
+from clinfer.graph.dims import is_symbolic
 from clinfer.passes.rewrite import rewrite
 
 TILE, SPAN = 4, 6
@@ -43,7 +44,7 @@ def _replace(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor |
     if not plain or weights.shape[:2] != (3, 3) or min(weights.shape[2:]) < FEWEST_CHANNELS:
         return None
     batch, height, width, filters = node.shape
-    if min(height, width) < SMALLEST_SIDE:
+    if is_symbolic((height, width, x.shape[1:], node.attrs["pads"])) or min(height, width) < SMALLEST_SIDE:
         return None
     for_input, for_filter, for_output = _transforms()
     down, across = -(-height // TILE), -(-width // TILE)

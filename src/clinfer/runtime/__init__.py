@@ -1,1 +1,1 @@
-"""From groups of nodes to bound launches, and running them. Internal."""
+"""Allocates, binds and runs executables. It knows nothing of formats, passes, kernels or tuning. Internal."""

@@ -1,98 +1,174 @@
-"""Builds a blueprint's programs and binds their arguments, joining short kernels into chains where that pays."""
+"""An executable's kernels, built and bound. A new shape changes one table and the counts of work-groups."""
 
-import functools
-import itertools
-from typing import NamedTuple
+from __future__ import annotations
 
-from clinfer.backends.fusion import Group
-from clinfer.kernels.chains import Link, Resident
-from clinfer.opencl import Buffer, Launch, Program
-from clinfer.runtime.binding import Place, bind
-from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.prepared import Prepared
+from collections.abc import Sequence
+from ctypes import c_int32, c_int64
+from typing import TYPE_CHECKING, NamedTuple
 
-SHORTEST_CHAIN = 4
-CHAIN_ARGUMENTS = 3
-"""Besides the weights: the arena, the counter and the fault."""
+import numpy as np
+
+from clinfer.errors import DeviceError
+from clinfer.executable import Chain, Dispatch, Operand, Weights
+from clinfer.executable.tables import PERSISTENT_KERNEL, UNIT
+from clinfer.graph.dims import is_symbolic
+from clinfer.opencl import Buffer, Kernel, Launch, Queue
+from clinfer.opencl.program import Argument
+from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
+from clinfer.runtime.arena import Arena
+from clinfer.runtime.refusals import GroupTooLarge
+from clinfer.runtime.resources import Resources
+from clinfer.runtime.table import Table
+
+if TYPE_CHECKING:
+    from clinfer.runtime.executor import Executor
 
 
-class Stretch(NamedTuple):
-    """Launches, then the groups that the host computes before the next launch."""
+class _Start(NamedTuple):
+    """An argument that says where in the arena an operand starts, and changes with the shape or the round.
 
-    groups: list[Group]
-    launches: list[Launch]
-    on_host: list[Group]
-    may_fault: bool
+    Sub-buffers would be neater than such arguments, but overlapping ones triple the cost of a launch on NVIDIA.
+    """
+
+    kernel: Kernel
+    argument: int
+    operand: Operand
 
 
-class Binder:
-    def __init__(self, prepared: Prepared, compiler: Compiler) -> None:
-        self._prepared, self._compiler = prepared, compiler
-        self._blueprint, self._scheduled = prepared.blueprint, prepared.scheduled
-        self._numbers, self._weights = prepared.numbers, prepared.weights
+class Launches:
+    """A list of launches for each stretch of an executor. If `chained`, a persistent kernel stands for its links."""
 
-    def bind(self, arena: list[Buffer], chain: Resident | None) -> list[Stretch]:
-        # This chain is built for one set of shapes and one buffer of activations, so other plans do without.
-        if len(arena) > 1 or any(each.code.scalars for each in self._scheduled.values()):
-            chain = None
-        parts = [(groups, self._units(groups, chain), on_host) for groups, on_host in self._prepared.stretches()]
-        sources = [self._source(unit, arena, chain) for _, units, _ in parts for unit in units]
-        programs, stretches = iter(self._compiler.build(sources)), []
-        for groups, units, on_host in parts:
-            launches = [self._launch(next(programs), unit, arena, chain) for unit in units]
-            may_stall = len(launches) < len(groups)
-            may_fault = may_stall or any(self._scheduled[group].code.checks_indices for group in groups)
-            stretches.append(Stretch(groups, launches, on_host, may_fault))
-        return stretches
+    def __init__(self, executor: Executor, resources: Resources, chained: bool) -> None:
+        self.chained, self._resources = chained, resources
+        self._value, self._offset, self._buffers = executor.value, executor.offset, executor.executable.buffers
+        self._commands = [each.commands if chained else each.dispatches for each in executor.stretches]
+        commands = [command for stretch in self._commands for command in stretch]
+        programs = resources.build([c.source if isinstance(c, Chain) else c.kernel.source for c in commands])
+        used = dict.fromkeys(operand.buffer for each in executor.executable.dispatches() for operand in each.operands)
+        held = ((number, self._buffers[number]) for number in used)
+        self._weights = {number: resources.weights(each) for number, each in held if isinstance(each, Weights)}
 
-    def _units(self, groups: list[Group], chain: Resident | None) -> list[list[Group]]:
-        """What each launch covers."""
-        if chain is None:
-            return [[group] for group in groups]
-        units: list[list[Group]] = []
-        for short, members in itertools.groupby(groups, functools.partial(self._suits, chain)):
-            run = list(members)
-            if not short or len(run) < SHORTEST_CHAIN:
-                units += [[group] for group in run]
-                continue
-            room = 0
-            for group in run:
-                needed = sum(each is not None for each in self._weights[group])
-                if needed >= room:
-                    units.append([])
-                    room = min(chain.MOST_WEIGHTS, self._compiler.target.max_parameter_size // 8 - CHAIN_ARGUMENTS)
-                units[-1].append(group)
-                room -= needed
-        return units
-
-    def _suits(self, chain: Resident, group: Group) -> bool:
-        scheduled, blueprint = self._scheduled[group], self._blueprint
-        moved = sum(blueprint.nbytes(each) for each in (*group.inputs, *group.outputs) if each.constant is None)
-        return chain.takes(scheduled.schedule, scheduled.code, blueprint.work[group].flops, moved)
-
-    def _source(self, unit: list[Group], arena: list[Buffer], chain: Resident | None) -> str:
-        if chain is None or len(unit) == 1:
-            return self._scheduled[unit[0]].code.source
-        starts = ([place.start for place in self._places(group, arena) if place.start is not None] for group in unit)
-        pairs = zip(unit, starts, strict=True)
-        return chain.source([Link(self._scheduled[group].code, self._numbers[group], each) for group, each in pairs])
-
-    def _places(self, group: Group, arena: list[Buffer]) -> list[Place]:
-        blueprint, places = self._blueprint, []
-        tensors = (*blueprint.work[group].inputs, *group.outputs)
-        for tensor, held in itertools.zip_longest(tensors, self._weights[group]):
-            if held:
-                places.append(Place(held))
+        self._table = Table({formula: at for at, formula in enumerate(executor.formulas)})
+        self._in_bytes: list[int] = []
+        """The cells that the device wants in units."""
+        self._first_cell = {command: self._fill_in(command) for command in commands}
+        self._memory = resources.context.buffer(4 * len(self._table) or 4)
+        self._launch: dict[Dispatch | Chain, Launch] = {}
+        for command, program in zip(commands, programs, strict=True):
+            if isinstance(command, Chain):
+                self._launch[command] = Launch(
+                    program.kernel(PERSISTENT_KERNEL), (command.groups,), (command.group_size,)
+                )
             else:
-                number, offset = blueprint.memory.locate(tensor)
-                places.append(Place(arena[number], offset // blueprint.storage(tensor).itemsize))
-        return places
+                kernel, groups = self._checked(program.kernel(command.kernel.name), command), command.groups
+                self._launch[command] = Launch(
+                    kernel, (1 if is_symbolic(groups) else groups,), (command.kernel.group_size,)
+                )
+        self.of_stretch = [[self._launch[command] for command in stretch] for stretch in self._commands]
+        self._resized = [(each, c.groups) for c, each in self._launch.items() if is_symbolic(c.groups)]
+        self._loops = [any(x.mask for d in each.dispatches for x in d.operands) for each in executor.stretches]
+        self._placed: object = None
+        self._numbers: object = None
 
-    def _launch(self, program: Program, unit: list[Group], arena: list[Buffer], chain: Resident | None) -> Launch:
-        compiler = self._compiler
-        if chain is None or len(unit) == 1:
-            code, places = self._scheduled[unit[0]].code, self._places(unit[0], arena)
-            return bind(compiler.context.device, program, code, places, compiler.fault, self._numbers[unit[0]])
-        weights = [each for group in unit for each in self._weights[group] if each is not None]
-        kernel = program.kernel(chain.NAME).bind(arena[0], compiler.counter, compiler.fault, *weights)
-        return Launch(kernel, (chain.groups,), (chain.ITEMS,))
+    def _fill_in(self, command: Dispatch | Chain) -> int:
+        table, first = self._table, len(self._table)
+        for link in command.links if isinstance(command, Chain) else ():
+            for size in (link.groups, *link.sizes):
+                table.add(size)
+            for operand in self._in_arena(link):
+                self._in_bytes += [len(table), len(table) + 2][: 1 + bool(operand.mask)]
+                table.add(operand.offset, operand.buffer)
+                for size in (operand.mask, operand.stride) if operand.mask else ():
+                    table.add(size)
+        for size in command.sizes if isinstance(command, Dispatch) else ():
+            table.add(size)
+        return first
+
+    def _in_arena(self, dispatch: Dispatch) -> list[Operand]:
+        return [each for each in dispatch.operands if each.buffer not in self._weights]
+
+    def _checked(self, kernel: Kernel, dispatch: Dispatch) -> Kernel:
+        device, source = self._resources.context.device, dispatch.kernel
+        size = 8 * (len(dispatch.operands) + len(self._in_arena(dispatch)))
+        size += 16 * source.checks_indices + 12 * bool(dispatch.sizes)
+        if size > device.max_parameter_size:
+            raise DeviceError(
+                f"the kernel {source.name} has {size} bytes of arguments, "
+                f"and {device} allows {device.max_parameter_size}"
+            )
+        # NVIDIA reports 256 for every kernel, and makes those that require more fit.
+        if source.group_size > 1 and not LARGE_GROUPS.concerns(device) and kernel.max_group_size < source.group_size:
+            raise GroupTooLarge(source.name, kernel.max_group_size)
+        return kernel
+
+    def update(self, arena: Arena, numbers: tuple[int, ...], queue: Queue) -> None:
+        """Catches up with the arena and the shape."""
+        if arena.memory is not self._placed:
+            self._placed = self._numbers = None
+            self._bind(arena)
+            self._placed = arena.memory
+        if numbers is self._numbers:
+            return
+        self._numbers = None
+        for launch, groups in self._resized:
+            launch._resize(self._value(groups))
+        self._set(self._shifted, 0)
+        if len(self._table):
+            cells = self._table.filled(numbers)
+            cells[self._in_units] //= UNIT
+            queue.write(self._memory, cells.astype(np.int32), blocking=False)
+        self._numbers = numbers
+
+    def _bind(self, arena: Arena) -> None:
+        self._starts = {number: arena.locate(number)[1] for number in arena.plan.offsets} if arena.plan else {}
+        self._table.place(self._starts)
+        self._in_units = np.array(self._in_bytes, np.intp)
+        self._shifted: list[_Start] = []
+        self._moving: list[list[_Start]] = []
+        for stretch in self._commands:
+            starts = [start for command in stretch for start in self._bind_one(command, arena)]
+            self._shifted += [each for each in starts if not each.operand.mask and is_symbolic(each.operand.offset)]
+            self._moving.append([each for each in starts if each.operand.mask])
+
+    def _bind_one(self, command: Dispatch | Chain, arena: Arena) -> list[_Start]:
+        resources, kernel = self._resources, self._launch[command].kernel
+        table = (self._memory, np.int32(self._first_cell[command]))
+        if isinstance(command, Chain):
+            operands = (each.buffer for link in command.links for each in link.operands)
+            weights = [self._weights[each] for each in operands if each in self._weights]
+            kernel.bind(np.int32(0), np.int32(1), *table, arena.memory[0], resources.counter, resources.fault, *weights)
+            return []
+        in_arena = self._in_arena(command)
+        arguments: list[Argument] = [self._weights.get(x.buffer) or self._buffer(arena, x) for x in command.operands]
+        starts = [_Start(kernel, index, each) for index, each in enumerate(in_arena, len(arguments))]
+        arguments += [np.int64(self._start(each, 0)) for each in in_arena]
+        arguments += (resources.fault, np.int32(command.number)) * command.kernel.checks_indices
+        kernel.bind(*arguments, *table * bool(command.sizes))
+        return starts
+
+    def _buffer(self, arena: Arena, operand: Operand) -> Buffer:
+        return arena.memory[arena.locate(operand.buffer)[0]]
+
+    def _start(self, operand: Operand, turn: int) -> int:
+        return (self._starts[operand.buffer] + self._offset(operand, turn)) // operand.dtype.itemsize
+
+    def _set(self, starts: Sequence[_Start], turn: int) -> None:
+        for kernel, index, operand in starts:
+            kernel._set_number(index, c_int64(self._start(operand, turn)))
+
+    def enqueue(self, queue: Queue, stretch: int, first_round: int, rounds: int) -> None:
+        """A stretch, for some rounds of the loop around it. Nothing here waits for the device."""
+        launches, commands, period = self.of_stretch[stretch], self._commands[stretch], self._resources.flush_period
+        if rounds == 1 and not self._loops[stretch]:
+            queue.run(launches, period, self._resources.check_each_launch)
+            return
+        chains = [each.kernel for each, c in zip(launches, commands, strict=True) if isinstance(c, Chain)]
+        together = rounds if len(launches) == len(chains) == 1 else 1
+        for turn in range(first_round, first_round + rounds, together):
+            for kernel in chains:
+                kernel._set_number(0, c_int32(turn))
+                kernel._set_number(1, c_int32(together))
+            self._set(self._moving[stretch], turn)
+            queue.run(launches, period, self._resources.check_each_launch)
+            if period and (turn + 1) % period == 0:
+                queue.flush()

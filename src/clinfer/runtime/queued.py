@@ -1,4 +1,4 @@
-"""Runs a plan through an OpenCL queue: transfers, and a flat list of launches with their arguments bound."""
+"""Runs an executable through an OpenCL queue: transfers, and flat lists of launches with their arguments bound."""
 
 import logging
 from collections.abc import Mapping
@@ -6,128 +6,163 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.backends.fusion import Group, stored
-from clinfer.graph import Array, Tensor
-from clinfer.graph.operators import compute
-from clinfer.kernels.chains import STALLED, Resident
-from clinfer.opencl import Buffer, DeviceArray, OpenCLError, Queue
-from clinfer.runtime.compiler import Compiler
-from clinfer.runtime.launches import Binder, Stretch
-from clinfer.runtime.prepared import Prepared
+from clinfer.executable import Chain, Executable, Operand, Scratch, each_command
+from clinfer.executable.tables import STALLED
+from clinfer.graph import Array
+from clinfer.opencl import Buffer, DeviceArray, OpenCLError
+from clinfer.runtime.arena import Arena
+from clinfer.runtime.executor import Executor, Numbers, Stretch, nbytes_of
+from clinfer.runtime.launches import Launches
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.refusals import LaunchRefused
+from clinfer.runtime.resources import Resources
 from clinfer.runtime.slots import Allocate, Slot
-
-MOBILE_FLUSH_PERIOD = 24
+from clinfer.runtime.transfers import downloaded
 
 log = logging.getLogger("clinfer")
 
 
-class Queued:
-    def __init__(self, prepared: Prepared, compiler: Compiler) -> None:
-        self._prepared, self._compiler, self._blueprint = prepared, compiler, prepared.blueprint
-        self._binder = Binder(prepared, compiler)
-        self._flush_period = MOBILE_FLUSH_PERIOD if compiler.target.family == "mobile" else 0
-        self._memory, self._has_run = self._blueprint.memory, False
-        self._arena = compiler.arena(self._memory.buffers)
-        self._bound: dict[Resident | None, list[Stretch]] = {}
-        self.launch_count = sum(len(each.launches) for each in self._stretches(compiler.chain))
+class _Stalled(Exception):
+    """A persistent kernel's work-groups could not wait for each other."""
 
-    def _stretches(self, chain: Resident | None) -> list[Stretch]:
-        if any(buffer.released for buffer in self._arena):
-            self._arena, self._bound = self._compiler.arena(self._memory.buffers), {}
-        if chain not in self._bound:
-            self._bound[chain] = self._binder.bind(self._arena, chain)
-        return self._bound[chain]
 
-    def run(self, values: Mapping[str, Any], recorder: Recorder, allocate: Allocate | None) -> dict[str, Any]:
-        stretches = self._stretches(None if recorder.times_kernels else self._compiler.chain)
-        context, transfers = self._compiler.context, self._compiler.transfers
-        queue = recorder.queue(context)
+class QueueExecutor(Executor):
+    """An executor for any OpenCL device."""
+
+    def __init__(self, executable: Executable, resources: Resources) -> None:
+        super().__init__(executable)
+        self._resources, self._queue, self._has_run = resources, resources.context.queue, False
+        self.arena = Arena(executable.buffers, resources)
+        self._has_chains = any(isinstance(each, Chain) and each.groups for each in each_command(executable.commands))
+        self._checks_indices = any(each.kernel.checks_indices for each in executable.dispatches())
+        self._built: dict[bool, Launches] = {}
+        self.launches = self._launches_for(self._has_chains and resources.chains)
+
+    @property
+    def launch_count(self) -> int:
+        return sum(map(len, self.launches.of_stretch))
+
+    def _launches_for(self, chained: bool) -> Launches:
+        if chained not in self._built:
+            self._built[chained] = Launches(self, self._resources, chained)
+        return self._built[chained]
+
+    def _resize(self) -> None:
+        self.arena.fit(self.value)
+
+    def prepare(self, numbers: Numbers, singly: bool = False) -> None:
+        """Binds all that a run at this shape needs."""
+        if numbers is not self._bound or self.arena.is_lost:
+            self.bind(numbers)
+        # A chain takes one buffer of activations.
+        chained = self._has_chains and self._resources.chains and not singly and len(self.arena.memory) == 1
+        self.launches = self._launches_for(chained)
+        self.launches.update(self.arena, numbers, self._queue)
+
+    def run(
+        self, values: Mapping[str, Any], numbers: Numbers, recorder: Recorder, allocate: Allocate | None = None
+    ) -> dict[str, Any]:
+        try:
+            return self._run(values, numbers, recorder, allocate)
+        except _Stalled:
+            log.warning("the GPU is shared, so its work-groups could not wait for each other: launching kernels singly")
+            self._resources.chains = False
+            return self._run(values, numbers, recorder, allocate)
+        finally:
+            self._arrays, self._queue = {}, self._resources.context.queue
+
+    def _run(
+        self, values: Mapping[str, Any], numbers: Numbers, recorder: Recorder, allocate: Allocate | None
+    ) -> dict[str, Any]:
+        resources, context, transfers = self._resources, self._resources.context, self._resources.transfers
+        queue = self._queue = recorder.queue(context)
+        self._recorder, self._depth = recorder, 0
         transfers.begin()
-        if self._compiler.fault_may_be_set:  # The last run failed, or nobody saw its end.
-            context.queue.fill(self._compiler.fault, 0)
+        self.prepare(numbers, singly=recorder.times_kernels)
+        if resources.fault_may_be_set:  # The last run failed, or nobody saw its end.
+            context.queue.fill(resources.fault, 0)
             if queue is not context.queue:
                 context.queue.wait()
-        self._compiler.fault_may_be_set = True
-        on_host = {}
-        for name, tensor in self._blueprint.graph.inputs.items():
-            on_host[tensor] = values[name]
-            self._upload(queue, tensor, values[name])
-        for stretch in stretches:
-            if stretch.launches:
-                self._launch(queue, stretch)
-                recorder.launched(self._blueprint, self._prepared.scheduled, stretch.groups)
-            for group in stretch.on_host:
-                self._run_on_host(queue, group, on_host, recorder)
+        resources.fault_may_be_set = True
+        for name, operand in self.executable.inputs.items():
+            if isinstance(values[name], DeviceArray) or not isinstance(
+                self.executable.buffers[operand.buffer], Scratch
+            ):
+                self.write(operand, values[name])
+            else:
+                transfers.upload(queue, np.asarray(values[name]), *self._locate(operand, 0))
+        self._execute(self._program, 0)
         self._has_run = True
 
-        outputs: dict[str, Any] = {}
-        for name, tensor, place in self._prepared.outputs:
-            if place is None:
-                outputs[name] = np.array(self._fetch(queue, tensor, on_host), order="C")
-            elif allocate:
-                nbytes = self._blueprint.nbytes(stored(tensor))
-                outputs[name] = DeviceArray(allocate(nbytes), tensor.shape, tensor.dtype)
-                queue.copy(self._arena[place[0]], outputs[name].buffer, nbytes, source_offset=place[1])
-            else:
-                outputs[name] = np.empty(tensor.shape, tensor.dtype)
-                transfers.download(queue, self._arena[place[0]], place[1], outputs[name])
-        may_fault = any(stretch.may_fault for stretch in stretches)
+        outputs = {name: self._output(output, allocate) for name, output in self.executable.outputs.items()}
+        may_fault = self._checks_indices or self.launches.chained
         if isinstance(allocate, Slot) and transfers.end_if_unused():
             if may_fault:
                 allocate.fault = allocate(4)
-                queue.copy(self._compiler.fault, allocate.fault, 4)
-            self._compiler.fault_may_be_set = may_fault
+                queue.copy(resources.fault, allocate.fault, 4)
+            resources.fault_may_be_set = may_fault
             return outputs
         fault = np.zeros(1, np.int32)
         if may_fault:
-            transfers.download(queue, self._compiler.fault, 0, fault)
+            transfers.download(queue, resources.fault, 0, fault)
         transfers.end(queue)
-        self._compiler.fault_may_be_set = bool(fault[0])
-        if fault[0] == STALLED:
-            log.warning("the GPU is shared, so its work-groups could not wait for each other: launching kernels singly")
-            self._compiler.chain = None
-            return self.run(values, recorder, allocate)
-        if fault[0]:
-            raise self._prepared.out_of_range(fault[0])
+        self._check(fault)
+        resources.fault_may_be_set = False
         return outputs
 
-    def _launch(self, queue: Queue, stretch: Stretch) -> None:
+    def _check(self, fault: Array) -> None:
+        if fault[0]:
+            raise _Stalled if fault[0] == STALLED else self._out_of_range(fault[0])
+
+    def _output(self, output: Any, allocate: Allocate | None) -> Array | DeviceArray:
+        if type(output) is not Operand or not isinstance(self.executable.buffers[output.buffer], Scratch):
+            return self._copied(output)
+        shape, (buffer, offset) = self.shape(output), self._locate(output, 0)
+        if allocate is None:
+            array = np.empty(shape, output.dtype)
+            self._resources.transfers.download(self._queue, buffer, offset, array)
+            return array
+        result = DeviceArray(allocate(nbytes_of(shape, output)), shape, output.dtype)
+        self._queue.copy(buffer, result.buffer, result.nbytes, source_offset=offset)
+        return result
+
+    def _launch(self, stretch: Stretch, first_round: int, rounds: int) -> None:
         try:
-            queue.run(stretch.launches, self._flush_period, self._compiler.options.check_each_launch)
+            self.launches.enqueue(self._queue, stretch.number, first_round, rounds)
         except OpenCLError as error:
             if self._has_run or error.name not in ("CL_OUT_OF_RESOURCES", "CL_INVALID_WORK_GROUP_SIZE"):
                 raise
             raise LaunchRefused(str(error)) from error
+        if self._recorder.times_kernels:
+            self._recorder.launched(stretch.dispatches * rounds, self.dims)
 
-    def _locate(self, tensor: Tensor) -> tuple[Buffer, int]:
-        number, offset = self._memory.locate(tensor)
-        return self._arena[number], offset
+    def _locate(self, operand: Operand, turn: int) -> tuple[Buffer, int]:
+        which, start = self.arena.locate(operand.buffer)
+        return self.arena.memory[which], start + self.offset(operand, turn)
 
-    def _upload(self, queue: Queue, tensor: Tensor, value: Array | DeviceArray) -> None:
-        if tensor not in self._memory.offsets:
-            return
-        buffer, offset = self._locate(tensor)
-        if isinstance(value, DeviceArray):
-            queue.copy(value.buffer, buffer, value.nbytes, target_offset=offset)
+    def _fetched(self, value: Any) -> Any:
+        return downloaded(self._queue, value)
+
+    def _read_scratch(self, operand: Operand, turn: int) -> Array:
+        """After a fault the data means nothing, and must not steer the run."""
+        array, fault, (buffer, offset) = (
+            np.empty(self.shape(operand), operand.dtype),
+            np.zeros(1, np.int32),
+            self._locate(operand, turn),
+        )
+        if self._checks_indices or self.launches.chained:
+            self._queue.read(self._resources.fault, fault, blocking=False)
+        self._queue.read(buffer, array, offset=offset)
+        self._check(fault)
+        return array
+
+    def _write_scratch(self, operand: Operand, array: Array | DeviceArray, turn: int) -> None:
+        buffer, offset = self._locate(operand, turn)
+        if isinstance(array, DeviceArray):
+            self._queue.copy(array.buffer, buffer, array.nbytes, target_offset=offset)
         else:
-            self._compiler.transfers.upload(queue, np.asarray(value), buffer, offset)
+            self._queue.write(buffer, np.asarray(array), offset=offset)
 
-    def _fetch(self, queue: Queue, tensor: Tensor, on_host: dict[Tensor, Any]) -> Array:
-        source = stored(tensor)
-        if source.constant is not None:
-            return source.constant.array().reshape(tensor.shape)
-        value = on_host.get(source)
-        if value is None or isinstance(value, DeviceArray):
-            buffer, offset = self._locate(source) if value is None else (value.buffer, 0)
-            on_host[source] = np.empty(source.shape, source.dtype)
-            queue.read(buffer, on_host[source], offset=offset)
-        return np.reshape(on_host[source], tensor.shape)
-
-    def _run_on_host(self, queue: Queue, group: Group, on_host: dict[Tensor, Any], recorder: Recorder) -> None:
-        node = group.anchor
-        operands = [self._fetch(queue, source, on_host) for source in node.inputs]
-        with recorder.on_host(node.layers):
-            on_host[node] = compute(node.op, node.attrs, node.dtype, *operands)
-        self._upload(queue, node, on_host[node])
+    def _copy_back(self, state: Operand) -> None:
+        (buffer, second), (_, first) = self._locate(state, 1), self._locate(state, 0)
+        self._queue.copy(buffer, buffer, nbytes_of(self.shape(state), state), source_offset=second, target_offset=first)

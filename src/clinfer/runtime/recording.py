@@ -4,29 +4,34 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from clinfer.backends.fusion import Group
+from clinfer.executable import Dispatch
 from clinfer.graph import Layer
+from clinfer.graph.dims import value_of
 from clinfer.opencl import Context, Queue, Record
-from clinfer.runtime.blueprint import Blueprint
 from clinfer.runtime.profile import KernelTime, Profile, Span
-from clinfer.runtime.scheduling import Scheduled
+
+if TYPE_CHECKING:
+    from clinfer.runtime.executor import Executor
 
 
 class Recorder:
+    """What a run tells of itself as it goes. This one ignores it all."""
+
     times_kernels = False
 
     def queue(self, context: Context) -> Queue:
         return context.queue
 
-    def launched(self, blueprint: Blueprint, scheduled: Mapping[Group, Scheduled], groups: Sequence[Group]) -> None:
+    def launched(self, dispatches: Sequence[Dispatch], dims: Mapping[str, int]) -> None:
         pass
 
-    def timed(
-        self, blueprint: Blueprint, scheduled: Mapping[Group, Scheduled], groups: Sequence[Group], times: Sequence[int]
-    ) -> None:
+    def timed(self, dispatches: Sequence[Dispatch], dims: Mapping[str, int], times: Sequence[int]) -> None:
         """Of kernels that went through no queue: the host's clock before each and after the last."""
+
+    def ran(self, executor: "Executor", given: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+        """A stage's commands have ended. Its host step comes next."""
 
     def mark(self, kind: Literal["upload", "download"] | None = None) -> None:
         """The time since the last mark went on that, outside any queue."""
@@ -36,12 +41,14 @@ class Recorder:
 
 
 class ProfileRecorder(Recorder):
+    """A recorder that times each launch, transfer and step on the host."""
+
     times_kernels = True
 
     def __init__(self, context: Context | None) -> None:
         # A profiling queue of its own, as other sessions or the application may be using the context's.
         self._context = context and Context.borrow(queue=context.queue.handle, cache=None, quirks=context.quirks)
-        self._launched: list[tuple[Blueprint, Group, Scheduled]] = []
+        self._launched: list[tuple[Dispatch, Mapping[str, int]]] = []
         self._on_host: list[tuple[int, Span]] = []
         self._kernels: list[KernelTime] = []
         self._spans: list[Span] = []
@@ -53,15 +60,13 @@ class ProfileRecorder(Recorder):
     def queue(self, context: Context) -> Queue:
         return (self._context or context).profiling_queue()
 
-    def launched(self, blueprint: Blueprint, scheduled: Mapping[Group, Scheduled], groups: Sequence[Group]) -> None:
-        self._launched += [(blueprint, group, scheduled[group]) for group in groups]
+    def launched(self, dispatches: Sequence[Dispatch], dims: Mapping[str, int]) -> None:
+        self._launched += [(each, dims) for each in dispatches]
 
-    def timed(
-        self, blueprint: Blueprint, scheduled: Mapping[Group, Scheduled], groups: Sequence[Group], times: Sequence[int]
-    ) -> None:
+    def timed(self, dispatches: Sequence[Dispatch], dims: Mapping[str, int], times: Sequence[int]) -> None:
         self._kernels += [
-            _kernel_time(blueprint, group, scheduled[group], (start - self._start) / 1e6, (end - start) / 1e6)
-            for group, (start, end) in zip(groups, itertools.pairwise(times), strict=True)
+            _kernel_time(each, dims, (start - self._start) / 1e6, (end - start) / 1e6)
+            for each, (start, end) in zip(dispatches, itertools.pairwise(times), strict=True)
         ]
 
     def mark(self, kind: Literal["upload", "download"] | None = None) -> None:
@@ -110,19 +115,18 @@ class ProfileRecorder(Recorder):
         return Profile(device, tuple(kernels), tuple(sorted(spans, key=lambda span: span.start_ms)), total_ms)
 
 
-def _kernel_time(blueprint: Blueprint, group: Group, scheduled: Scheduled, start_ms: float, ms: float) -> KernelTime:
-    work, layers = blueprint.work[group], group.layers
-    operator = "Attention" if group.anchor.op == "attention" else layers[0].operator if layers else group.anchor.op
+def _kernel_time(dispatch: Dispatch, dims: Mapping[str, int], start_ms: float, ms: float) -> KernelTime:
+    work = dispatch.work
     return KernelTime(
-        name=scheduled.code.name,
-        operator=operator,
-        layers=tuple(layer.name for layer in layers),
-        shape=group.outputs[-1].shape,
-        schedule=str(scheduled.schedule),
-        tuned=scheduled.tuned,
+        name=dispatch.kernel.name,
+        operator=work.operator,
+        layers=tuple(layer.name for layer in work.layers),
+        shape=value_of(work.shape, dims),
+        schedule=work.schedule,
+        tuned=work.tuned,
         start_ms=start_ms,
         ms=ms,
-        flops=work.flops,
-        nbytes=blueprint.traffic(group),
-        source=scheduled.code.source,
+        flops=value_of(work.flops, dims),
+        nbytes=value_of(work.nbytes, dims),
+        source=dispatch.kernel.source,
     )

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clinfer.errors import ClosedError
-from clinfer.formats.model import Values
 from clinfer.opencl import Context, DeviceArray, Event
 from clinfer.opencl.driver import calls
 from clinfer.runtime.slots import Allocate, Slot
@@ -17,6 +16,7 @@ from clinfer.runtime.transfers import Transfers
 
 IN_FLIGHT = 2
 
+Values = dict[str, Any]
 Run = Callable[[Values, Allocate | None], Values]
 
 

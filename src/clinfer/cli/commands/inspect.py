@@ -77,6 +77,9 @@ def _print_steps(found: Inspection) -> None:
     say(f"{counted(len(kernels), 'kernel')} from {programs}; {counted(len(rows) - len(kernels), 'step')} on the host.")
     if found.launches is not None:
         say(f"A run makes {counted(found.launches, 'launch', 'launches')} of them.")
+    for pin in found.pins:
+        cause = ", ".join(map(str, pin.layers)) or "the model"
+        say(f"The dimension {pin.dimension!r} is pinned by {cause}: each of its values is compiled apart.")
     if found.folded:
         say(f"Folded away or not reached: {_operators(found.folded)}.")
 

@@ -18,8 +18,7 @@ def tune(options: SessionOptions, inputs: InputOptions, effort: EffortOptions, t
     with opened(options, MemoryOptions(), effort) as session:
         feeds, start = gather_inputs(session.inputs, inputs), time.perf_counter()
         session.run(feeds)
-        _, compiler = internals(session)
-        results, spent_ms = compiler.tuning_results if compiler else [], 1e3 * (time.perf_counter() - start)
+        results, spent_ms = internals(session)[1].tuning_results, 1e3 * (time.perf_counter() - start)
         if to_json:
             tuner = session.tuner
             stored = {"file": tuner and str(tuner.path), "postponed": len(tuner.postponed) if tuner else 0}

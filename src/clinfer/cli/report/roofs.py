@@ -7,7 +7,7 @@ import numpy as np
 
 from clinfer.errors import DeviceError
 from clinfer.opencl import Context, Kernel, Launch
-from clinfer.runtime.targets import target_for
+from clinfer.targets.recognition import target_for
 
 log = logging.getLogger("clinfer")
 

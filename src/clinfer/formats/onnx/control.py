@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clinfer.formats.loops import Rounds, require_change
+from clinfer.formats.loops import Rounds
 from clinfer.formats.model import TensorInfo
 from clinfer.formats.onnx.nodes import Block, Node, is_random
-from clinfer.graph import Array
-from clinfer.graph.limits import MAX_ROUNDS
+from clinfer.graph import Array, Tensor
+from clinfer.graph.limits import MAX_ROUNDS, require_change
 from clinfer.graph.operators.base import require
 
 
@@ -108,6 +108,13 @@ def _sequence_map(node: Node, body: Body, *inputs: list[Array] | Array) -> list[
     body.rounds.take(len(inputs[0]))
     rows = [body.run(arguments) for arguments in zip(*columns, strict=True)]
     return [[row[at] for row in rows] for at in range(len(node.outputs))]
+
+
+def arguments_of(node: Node, operands: Sequence[Any]) -> dict[str, Tensor]:
+    """The first states of a loop that the host drives, under the body's names."""
+    pairs = zip(node.body("body").inputs, operands, strict=False)
+    states = list(pairs)[2:] if node.operator == "Loop" else list(pairs)[: -node.get("num_scan_inputs", len(operands))]
+    return {info.name: operand for info, operand in states if isinstance(operand, Tensor)}
 
 
 LOOPS: dict[str, Callable[..., list[Any]]] = {"Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}

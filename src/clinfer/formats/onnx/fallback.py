@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import LimitError
+from clinfer.formats.model import Placeholder
 from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.library import Library
 from clinfer.formats.onnx.nodes import Node, is_random
@@ -27,7 +28,7 @@ def rehearse(b: StageBuilder, converter: Converter, node: Node, operands: Sequen
 
 def _stand_in(b: StageBuilder, operand: Any) -> Any:
     """A constant stays one, so that folding is charged."""
-    if not isinstance(operand, Tensor | np.ndarray) or is_plain(operand.dtype):
+    if not isinstance(operand, Tensor | Placeholder | np.ndarray) or is_plain(operand.dtype):
         return operand
     if isinstance(operand, Tensor) and operand.constant is not None:
         return b.constant(Constant(operand.shape, _FLOAT, _as_floats, (operand.constant,)))

@@ -1,13 +1,13 @@
 """Operators whose place is the host: the shape of their result depends on data, or they only pass values on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from clinfer.formats.boxes import best_apart
 from clinfer.formats.onnx.nodes import Node
-from clinfer.graph import Array
+from clinfer.graph import Array, Tensor
 from clinfer.graph.operators.base import require
 
 
@@ -69,6 +69,23 @@ def _join(node: Node, sequence: list[Array]) -> list[Array]:
 def _zip_map(node: Node, x: Array) -> list[Any]:
     labels = node.get("classlabels_strings") or node["classlabels_int64s"]
     return [[dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]]
+
+
+def expected_shapes(node: Node, operands: Sequence[Any]) -> dict[str, tuple[int | None, ...]]:
+    """What the result of a node on the host most likely looks like. A wrong guess costs only speed."""
+    first = next((each.shape for each in operands if isinstance(each, Tensor)), ())
+    shapes: list[tuple[int | None, ...]]
+    if node.operator == "NonZero":
+        shapes = [(max(len(first), 1), None)]
+    elif node.operator == "NonMaxSuppression":
+        shapes = [(None, 3)]
+    elif node.operator == "Compress" and "axis" in node.attrs and -len(first) <= node["axis"] < len(first):
+        shapes = [tuple(None if axis == node["axis"] % len(first) else n for axis, n in enumerate(first))]
+    elif node.operator == "Loop":
+        shapes = [getattr(each, "shape", ()) for each in operands[2:]]
+    else:
+        shapes = [first] if node.op_type.endswith("Like") or node.op_type in ("Bernoulli", "Dropout") else []
+    return dict(zip(node.outputs, shapes, strict=False))
 
 
 HOST_OPERATORS: dict[str, Callable[..., list[Any]]] = {

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from clinfer.formats.loops import Rounds
-from clinfer.formats.model import NotComputedYet, Run, Stage, Values
+from clinfer.formats.model import NotComputedYet, Placeholder, Run, Stage, Values
 from clinfer.formats.onnx.carried import Carried, fetch, key_of, names_in
-from clinfer.formats.onnx.control import LOOPS, Body
+from clinfer.formats.onnx.control import LOOPS, Body, arguments_of
 from clinfer.formats.onnx.converters import TAKES_ANY_CONSTANT, TAKES_SEQUENCE
 from clinfer.formats.onnx.converters.base import HostOnly, StageBuilder
 from clinfer.formats.onnx.fallback import fold, rehearse
+from clinfer.formats.onnx.host import expected_shapes
 from clinfer.formats.onnx.library import NO_CONVERTER, Library, drives
 from clinfer.formats.onnx.nodes import Block, Node
 from clinfer.formats.onnx.tensors import OBJECT, is_plain
@@ -75,7 +76,7 @@ class _Tracer:
                     body = self._trace(node)
                 except NotComputedYet:
                     rest = self._rest((*frames, (block, position)))
-                    return Stage(self._graph(), self.builder.read(), rest=rest)
+                    return Stage(self._graph(), rest=rest)
                 except HostOnly as reason:
                     return self._end_on_host(node, str(reason), (*frames, (block, position + 1)))
                 except Exception as error:
@@ -96,7 +97,7 @@ class _Tracer:
         if isinstance(carried, tuple):
             return [self._revive(each) for each in carried]
         value = self.given[carried]
-        if isinstance(value, np.ndarray | np.generic) and is_plain(value.dtype):
+        if isinstance(value, Placeholder) and is_plain(value.dtype):
             return self.builder.named_input(carried)
         return _ON_HOST
 
@@ -139,7 +140,7 @@ class _Tracer:
     def _type(self, name: str) -> tuple[np.dtype[Any], int] | None:
         value = self._lookup(name)
         value = self.given[name] if value is _ON_HOST else value
-        return (value.dtype, len(value.shape)) if isinstance(value, Tensor | np.ndarray) else None
+        return (value.dtype, len(value.shape)) if isinstance(value, Tensor | Placeholder | np.ndarray) else None
 
     def _as_given(self, node: Node, operands: Sequence[Any]) -> list[Any]:
         pairs = zip(node.inputs, operands, strict=True)
@@ -198,7 +199,11 @@ class _Tracer:
 
         rest = self._rest(frames, node.outputs)
         fallback = None if drives(node) else reason
-        return Stage(self._graph(), self.builder.read(), step, node.layer, rest, fallback)
+        operands = list(map(self._lookup, node.inputs))
+        passed = arguments_of(node, operands) if node.operator in LOOPS else {}
+        return Stage(
+            self._graph(), step, node.layer, rest, fallback, node.outputs, expected_shapes(node, operands), passed
+        )
 
     def _call(self, node: Node) -> Callable[[Values, Run, list[Any]], list[Any]]:
         function = self.library.host_function(node)
@@ -238,7 +243,7 @@ class _Tracer:
         def collect(values: Values, run: Run) -> None:
             values.update({name: copy.deepcopy(fetch(carried, values)) for name, carried in awkward.items()})
 
-        return Stage(self._graph(), self.builder.read(), collect if awkward else None)
+        return Stage(self._graph(), collect if awkward else None)
 
 
 def _is_flat(value: Any) -> bool:

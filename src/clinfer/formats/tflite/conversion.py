@@ -9,10 +9,11 @@ import numpy as np
 from clinfer.errors import InputError, ModelError
 from clinfer.formats.blame import blamed
 from clinfer.formats.model import NotComputedYet
+from clinfer.formats.stage_builder import StageBuilder
 from clinfer.formats.tflite.converters import CONVERTERS
 from clinfer.formats.tflite.node import Node
 from clinfer.formats.tflite.structure import Slot, Subgraph
-from clinfer.graph import Array, Builder, Layer, Tensor
+from clinfer.graph import Layer, Tensor
 from clinfer.graph.operators.base import require
 
 
@@ -42,21 +43,17 @@ def convert(node: Node) -> dict[Slot, Tensor]:
 
 def folded(subgraph: Subgraph) -> Subgraph:
     """Once for all shapes and stages, so that dequantized weights stay constants, and stay lazy."""
-    b = Builder()
+    b = StageBuilder({})
 
     def tensor_of(slot: Slot) -> Tensor:
         assert slot.constant is not None
         return b.constant(slot.constant)
 
-    def contents_of(slot: Slot) -> Array:
-        assert slot.constant is not None
-        return slot.constant.array()
-
     kept = []
     for operator in subgraph.operators:
         if operator.layer.operator in CONVERTERS and all(slot.constant for slot in filter(None, operator.inputs)):
             try:
-                results = convert(Node(b, operator, tensor_of, contents_of))
+                results = convert(Node(b, operator, tensor_of))
             except InputError as error:
                 raise ModelError(str(error)) from error
             for slot, tensor in results.items():

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.formats.loops import Rounds, require_change
+from clinfer.formats.loops import Rounds
 from clinfer.formats.tflite.detection import detection_post_process, non_max_suppression
 from clinfer.formats.tflite.structure import Operator
 from clinfer.graph import Array
+from clinfer.graph.limits import require_change
 from clinfer.graph.operators.base import require
 
 Call = Callable[[Sequence[Array]], list[Array]]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from clinfer.errors import ModelError
+from clinfer.formats.stage_builder import StageBuilder
 from clinfer.formats.tflite.quantization import centred, dequantize, quantize
 from clinfer.formats.tflite.structure import Operator, Slot
-from clinfer.graph import Array, Builder, Quantization, Shape, Tensor
-from clinfer.graph.limits import MAX_PARAMETER, checked_shape, within
+from clinfer.graph import Array, Quantization, Shape, Tensor
+from clinfer.graph.limits import checked_shape
 from clinfer.graph.operators.base import require
 
 
@@ -16,10 +17,9 @@ from clinfer.graph.operators.base import require
 class Node:
     """`node[i]` is an input as it is stored."""
 
-    b: Builder
+    b: StageBuilder
     operator: Operator
     tensor_of: Callable[[Slot], Tensor]
-    contents_of: Callable[[Slot], Array]
 
     def __getitem__(self, index: int) -> Tensor:
         return self.tensor_of(self.slot(index))
@@ -47,12 +47,11 @@ class Node:
 
     def array(self, index: int) -> Array:
         """An input's numbers. If they come from data, the stage ends before this operator."""
-        return self.contents_of(self.slot(index))
+        return self.b.contents(self[index])
 
     def ints(self, index: int) -> list[int]:
         require(self[index].dtype.kind in "iu", "input {} is {}, not integers", index, self[index].dtype)
-        within(self[index].size, MAX_PARAMETER, "the elements of a parameter")
-        return [*self.array(index).ravel().tolist()]
+        return self.b.ints(self[index])
 
     def integer(self, index: int) -> int:
         require(self[index].size == 1, "input {} must be one number", index)
@@ -63,7 +62,7 @@ class Node:
 
     def pairs(self, index: int) -> list[tuple[int, int]]:
         amounts = self.ints(index)
-        require(len(amounts) % 2 == 0 and min(amounts, default=0) >= 0, "{} are not pairs of amounts", amounts)
+        require(len(amounts) % 2 == 0 and all(each >= 0 for each in amounts), "{} are not pairs of amounts", amounts)
         return list(zip(amounts[::2], amounts[1::2], strict=True))
 
     def is_quantized(self, index: int = 0) -> bool:

@@ -12,11 +12,12 @@ import numpy as np
 
 from clinfer.formats.loops import Rounds
 from clinfer.formats.model import NotComputedYet, Run, Stage, Values
+from clinfer.formats.stage_builder import StageBuilder
 from clinfer.formats.tflite.conversion import blaming, convert, folded
 from clinfer.formats.tflite.host import CONTROL_FLOW, HOST_OPERATORS
 from clinfer.formats.tflite.node import Node
 from clinfer.formats.tflite.structure import Entry, Operator, Slot, Subgraph
-from clinfer.graph import Array, Builder, Graph, Tensor
+from clinfer.graph import Array, Graph, Tensor
 from clinfer.graph.operators.base import require
 
 
@@ -74,6 +75,10 @@ class Program:
                 values[self.names[slot]] = np.asarray(result, slot.dtype)
 
 
+def _likely_shape(slot: Slot) -> tuple[int | None, ...]:
+    return tuple(None if declared < 0 else extent for extent, declared in zip(slot.shape, slot.signature, strict=False))
+
+
 def by_position(subgraph: Subgraph) -> Entry:
     inputs = {f"argument{place}": slot for place, slot in enumerate(subgraph.inputs)}
     return Entry(subgraph, inputs, {f"result{place}": slot for place, slot in enumerate(subgraph.outputs)})
@@ -103,12 +108,18 @@ class Remainder:
             if operator.layer.operator in HOST_OPERATORS or operator.layer.operator in CONTROL_FLOW:
                 step: Callable[[Values, Run], None] = functools.partial(program.host_step, operator)
                 rest = self._from(place + 1) if place + 1 < len(program.operators) or program.aliases else None
-                return Stage(self._graph(trace, place, {}), frozenset(trace.read), step, operator.layer, rest)
+                operands = [trace.tensor_of(slot) for slot in operator.inputs if slot]
+                states = operands[operator.layer.operator == "IF" :]
+                passed = {f"argument{at}": each for at, each in enumerate(states)}
+                expected = {program.names[slot]: _likely_shape(slot) for slot in operator.outputs}
+                return Stage(
+                    self._graph(trace, place, {}), step, operator.layer, rest, None, tuple(expected), expected, passed
+                )
             try:
                 trace.convert(operator)
             except NotComputedYet:
-                return Stage(self._graph(trace, place, {}), frozenset(trace.read), rest=self._from(place))
-        return Stage(self._graph(trace, len(program.operators), program.aliases), frozenset(trace.read))
+                return Stage(self._graph(trace, place, {}), rest=self._from(place))
+        return Stage(self._graph(trace, len(program.operators), program.aliases))
 
     def _written(self, end: int) -> list[Slot]:
         return [slot for operator in self.program.operators[self.start : end] for slot in operator.outputs]
@@ -128,27 +139,19 @@ class Remainder:
 
 
 class _Trace:
+    """The tensor of each slot so far."""
+
     def __init__(self, live: Mapping[str, Slot], values: Mapping[str, Any]) -> None:
-        self._b = Builder()
-        self._values = values
+        self._b = StageBuilder(values)
         self._names = {slot: name for name, slot in live.items()}
-        self.inputs = {name: self._b.input(values[name].shape, values[name].dtype) for name in live}
-        self._tensors = {slot: self.inputs[name] for name, slot in live.items()}
-        self.read: set[str] = set()
+        self._tensors: dict[Slot, Tensor] = {}
+        self.inputs = self._b.inputs
 
     def convert(self, operator: Operator) -> None:
-        self._tensors |= convert(Node(self._b, operator, self.tensor_of, self._contents_of))
+        self._tensors |= convert(Node(self._b, operator, self.tensor_of))
 
     def tensor_of(self, slot: Slot) -> Tensor:
-        if slot.constant is not None and slot not in self._tensors:
-            self._tensors[slot] = self._b.constant(slot.constant)
+        if slot not in self._tensors:
+            constant = slot.constant
+            self._tensors[slot] = self._b.constant(constant) if constant else self._b.named_input(self._names[slot])
         return self._tensors[slot]
-
-    def _contents_of(self, slot: Slot) -> Array:
-        constant = self.tensor_of(slot).constant
-        if constant is not None:
-            return constant.array()
-        if slot not in self._names:
-            raise NotComputedYet
-        self.read.add(self._names[slot])
-        return np.asarray(self._values[self._names[slot]])

@@ -18,6 +18,7 @@ class Kind(enum.Enum):
     REDUCTION = enum.auto()
     CONTRACTION = enum.auto()
     LINE = enum.auto()
+    CONTROL = enum.auto()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from clinfer.graph.limits import MAX_TABLE, MAX_WINDOW, checked_shape, within
 from clinfer.graph.operators.base import Kind, Operator, Signature, require, widened
 from clinfer.graph.operators.elementwise import broadcast_shape
-from clinfer.graph.operators.movement import Pads
+from clinfer.graph.operators.movement import Pads, not_negative
 from clinfer.graph.operators.reduction import COMBINERS, identity, softmax
 from clinfer.graph.tensor import Array, Shape, Tensor
 
@@ -29,8 +29,10 @@ def _check_limits(x: Tensor, window: Shape, steps: Shape, pads: Pads) -> None:
     area = math.prod(x.shape[1:-1])
     padded = [extent + sum(pair) for extent, pair in zip(x.shape[1:-1], pads, strict=True)]
     within(max(steps), MAX_TABLE, "its stride or dilation")
-    within(math.prod(window), max(MAX_WINDOW, area), "the taps of its window")
-    within(math.prod(padded) - area, max(MAX_TABLE, area), "the pixels of its padding")
+    if math.prod(window) > MAX_WINDOW:
+        within(math.prod(window), max(MAX_WINDOW, area), "the taps of its window")
+    if math.prod(padded) - area > MAX_TABLE:
+        within(math.prod(padded) - area, max(MAX_TABLE, area), "the pixels of its padding")
     checked_shape((x.shape[0], *padded, x.shape[-1]))
 
 
@@ -38,14 +40,14 @@ def _positions(x: Tensor, window: Shape, strides: Shape, dilations: Shape, pads:
     """The batch, and the count of window positions along each spatial axis."""
     ranks_agree = x.rank - 2 == len(window) == len(strides) == len(dilations) == len(pads)
     require(ranks_agree, "its window {} does not fit an input of shape {}", window, x.shape)
-    require(min(*window, *strides, *dilations) > 0, "its window, strides and dilations must be positive")
-    require(all(min(pair) >= 0 for pair in pads), "its pads must not be negative")
+    require(all(n > 0 for n in (*window, *strides, *dilations)), "its window, strides and dilations must be positive")
+    require(not_negative(pads), "its pads must not be negative")
     _check_limits(x, window, (*strides, *dilations), pads)
     counts = tuple(
         (extent + sum(pair) - (size - 1) * dilation - 1) // stride + 1
         for extent, size, stride, dilation, pair in zip(x.shape[1:-1], window, strides, dilations, pads, strict=True)
     )
-    require(min(counts) >= 0, "its window {} is larger than its input {}", window, x.shape[1:-1])
+    require(all(count >= 0 for count in counts), "its window {} is larger than its input {}", window, x.shape[1:-1])
     return (x.shape[0], *counts)
 
 

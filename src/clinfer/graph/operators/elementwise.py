@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.graph.dims import same
 from clinfer.graph.operators.base import Kind, Operator, Signature, require, widened
 from clinfer.graph.tensor import Array, DType, Shape, Tensor
 
@@ -15,11 +16,18 @@ BOOL = np.dtype(np.bool_)
 def broadcast_shape(*shapes: Shape) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape != result:
-            pairs = list(zip(result, shape, strict=True))
-            require(all(a == b or 1 in (a, b) for a, b in pairs), "shapes {} and {} do not broadcast", result, shape)
-            result = tuple(b if a == 1 else a for a, b in pairs)
+        if not same(shape, result):
+            extents = [_broadcast_extent(a, b) for a, b in zip(result, shape, strict=True)]
+            require(all(each is not None for each in extents), "shapes {} and {} do not broadcast", result, shape)
+            result = tuple(each for each in extents if each is not None)
     return result
+
+
+def _broadcast_extent(a: int, b: int) -> int | None:
+    """What needs no guard is tried first."""
+    if same(a, 1) or same(b, 1):
+        return b if same(a, 1) else a
+    return a if a == b or b == 1 else b if a == 1 else None
 
 
 def _operator(compute: Callable[..., Any], kinds: str, result: DType | None = None) -> Operator:
@@ -137,6 +145,7 @@ OPERATORS: dict[str, Operator] = {
     "less": _operator(np.less, "fiub", BOOL),
     "less_equal": _operator(np.less_equal, "fiub", BOOL),
     "isnan": _operator(np.isnan, "f", BOOL),
+    "copy": Operator(Kind.ELEMENTWISE, lambda x: (x.shape, x.dtype), lambda x: x),  # gives a tensor memory of its own
     "where": Operator(Kind.ELEMENTWISE, _infer_where, np.where),
     "cast": Operator(Kind.ELEMENTWISE, _infer_cast, lambda x, *, dtype: x.astype(dtype)),
     "bitcast": Operator(Kind.ELEMENTWISE, _infer_bitcast, lambda x, *, dtype: x.view(dtype)),

@@ -6,11 +6,16 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import InputError
+from clinfer.graph.dims import same
 from clinfer.graph.operators.base import Kind, Operator, Signature, replaced, require, widened
 from clinfer.graph.tensor import Array, Shape, Tensor
 
 Pads = tuple[tuple[int, int], ...]
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def not_negative(pads: Pads) -> bool:
+    return all(before >= 0 and after >= 0 for before, after in pads)
 
 
 def checked_indices(indices: Array, extent: int) -> Array:
@@ -23,7 +28,7 @@ def checked_indices(indices: Array, extent: int) -> Array:
 
 
 def _infer_reshape(x: Tensor, *, shape: Shape) -> Signature:
-    fits = math.prod(shape) == x.size and min(shape, default=0) >= 0
+    fits = math.prod(shape) == x.size and all(extent >= 0 for extent in shape)
     require(fits, "shape {} cannot be reshaped to {}", x.shape, shape)
     return shape, x.dtype
 
@@ -34,7 +39,8 @@ def _infer_transpose(x: Tensor, *, order: Shape) -> Signature:
 
 
 def _infer_broadcast(x: Tensor, *, shape: Shape) -> Signature:
-    fits = len(shape) == x.rank and all(new >= 0 and old in (1, new) for old, new in zip(x.shape, shape, strict=True))
+    pairs = zip(x.shape, shape, strict=False)
+    fits = len(shape) == x.rank and all(new >= 0 and (same(old, 1) or old in (new, 1)) for old, new in pairs)
     require(fits, "shape {} does not broadcast to {}", x.shape, shape)
     return shape, x.dtype
 
@@ -54,7 +60,7 @@ def _slice(x: Array, *, starts: Shape, steps: Shape, shape: Shape) -> Array:
 def _infer_pad(x: Tensor, value: Tensor, *, pads: Pads, mode: str) -> Signature:
     require(mode in PAD_MODES, "there is no padding mode {!r}", mode)
     require(value.size == 1 and value.dtype == x.dtype, "the padding must be one {}", x.dtype)
-    require(len(pads) == x.rank and all(min(pair) >= 0 for pair in pads), "pads {} do not fit {}", pads, x.shape)
+    require(len(pads) == x.rank and not_negative(pads), "pads {} do not fit {}", pads, x.shape)
     shape = tuple(extent + sum(pair) for extent, pair in zip(x.shape, pads, strict=True))
     require(mode == "constant" or x.size or 0 in shape, "an empty tensor has no edge to repeat")
     return shape, x.dtype
@@ -97,7 +103,7 @@ def _gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
 
 def _infer_resample(x: Tensor, indices: Tensor, weights: Tensor, *, axis: int) -> Signature:
     require(indices.rank == 2 and indices.shape == weights.shape, "its tables must both be [outputs, taps]")
-    require(indices.constant is not None and indices.dtype == np.int32, "its indices must be constant int32")
+    require(indices.dtype == np.int32, "its indices must be int32")
     require(x.dtype.kind == weights.dtype.kind == "f", "it does not take {}", x.dtype)
     return replaced(x.shape, axis, indices.shape[0]), x.dtype
 
@@ -121,4 +127,13 @@ OPERATORS: dict[str, Operator] = {
     "gather_elements": Operator(Kind.MOVEMENT, _infer_gather_elements, _gather_elements),
     # out[i] = Σ weights[i, t] · x[indices[i, t]] along one axis: every interpolating resize is made of these.
     "resample": Operator(Kind.MOVEMENT, _infer_resample, _resample),
+    # These two stand for constants that depend on free dimensions. Their operand only gives the type.
+    "iota": Operator(
+        Kind.MOVEMENT, lambda like, *, shape: (shape, like.dtype), lambda like, *, shape: np.arange(*shape)
+    ),
+    "dims": Operator(
+        Kind.MOVEMENT,
+        lambda like, *, shape, values: (shape, like.dtype),
+        lambda like, *, shape, values: np.array(values, like.dtype).reshape(shape),
+    ),
 }

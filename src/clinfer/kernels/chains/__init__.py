@@ -1,8 +1,7 @@
 """Several kernels as one, since a launch costs more than a small layer does."""
 
-from clinfer.kernels.chains.resident import STALLED, Link, Resident
-from clinfer.kernels.chains.stealing import Stealing, Step
+from clinfer.kernels.chains.functions import Link
+from clinfer.kernels.chains.persistent import PersistentKernel
+from clinfer.kernels.chains.work_stealing import WorkStealingChain
 
-__all__ = ["STALLED", "Chain", "Link", "Resident", "Stealing", "Step"]
-
-Chain = Resident | Stealing
+__all__ = ["Link", "PersistentKernel", "WorkStealingChain"]

@@ -12,10 +12,10 @@ from clinfer.kernels.loops import even_shares, share, sweep
 from clinfer.kernels.product import Product
 from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_tile, tiles_for
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import blocks, divides, is_fixed, surely_at_most, widest
 from clinfer.kernels.values import BYTES, Memory
-from clinfer.kernels.varying import blocks, divides, present, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 PREFETCHED_ELEMENTS = 1 << 16
 CACHED_WEIGHT_BYTES = 256 << 10
@@ -62,7 +62,7 @@ class Blocked(RegisterTiled):
     def chunk(self, product: Product) -> int:
         """How much of the sum is copied at a time: whole runs where they are short enough, in even shares."""
         depth, run = product.depth, product.run
-        if not isinstance(depth, int) or not isinstance(run, int):
+        if not is_fixed(depth, run):
             return self.depth + -self.depth % 16
         if depth <= self.depth:
             return depth
@@ -105,7 +105,7 @@ class _BlockedKernel:
         kernel, product, schedule, chunk = self.kernel, self.product, self.schedule, self.chunk
         tall, width = schedule.rows, schedule.width
         if product.packable:
-            product.pack(kernel, width, together=self.together, run=max(present(product.depth), 1))
+            product.pack(kernel, width, together=self.together, run=max(product.depth, 1))
             weights = kernel.input(product.step.inputs[1])
             start = product.packed_offset(kernel, self.batch, self.panel, self.first_k, Index())
         else:
@@ -153,14 +153,13 @@ class _BlockedKernel:
                     }}
                 }}
             }}"""
-        return kernel.finish(body, (product.batch * self.row_blocks * self.column_blocks,))
+        return kernel.finish(body, product.batch * self.row_blocks * self.column_blocks)
 
     def _numbering(self) -> str:
         """Neighbouring work-items go to one thread. It keeps to its rows from layer to layer, since activations are
         slow to pass between cores, unless the weights are the more to read."""
         _, rows, columns, depth = self.product.typical_sizes()
-        fixed = all(isinstance(each, int) for each in (self.product.rows, self.product.columns, self.product.depth))
-        by_rows = rows * (depth + columns) > depth * columns if fixed else self.product.step.op == "conv"
+        by_rows = rows * (depth + columns) > depth * columns
         axes = [("row_block", self.row_blocks), ("column_block", self.column_blocks)]
         (inner, count), (outer, times) = reversed(axes) if by_rows else axes
         return f"const int {inner} = item % {count}, {outer} = item / {count} % {times};"
@@ -168,11 +167,11 @@ class _BlockedKernel:
     def _left_in_place(self) -> _Left | None:
         """None if it needs a copy. Rows that are a high power of two apart would fight over the same cache sets."""
         product, number, tall = self.product, self.product.left_in_memory(), self.schedule.rows
-        if number is None or not isinstance(product.depth, int) or not isinstance(product.rows, int):
+        if number is None or not is_fixed(product.depth) or not surely_at_most(tall, product.rows):
             return None
         source = self.kernel.input(number)
         aliases = product.depth * BYTES[source.stored] % 1024 == 0
-        if source.stored != self.left.stored or product.rows < tall or aliases or product.depth % self.together:
+        if source.stored != self.left.stored or aliases or product.depth % self.together:
             return None
         # The last tile overlaps the one before it, so as not to read past the end.
         first = "top" if divides(tall, product.rows) else f"(top + {tall} > rows ? rows - {tall} : top)"
@@ -208,7 +207,7 @@ class _BlockedKernel:
             pragma = "unroll" if inside and self.chunk <= 256 else "nounroll"
             return f"#pragma {pragma}\nfor (int run = 0; run < depth / {length}; run++) {{\n{loops}\n}}"
 
-        if not isinstance(run, int) or self.chunk % run:
+        if not is_fixed(run) or self.chunk % run:
             lanes = lanes if run == product.depth else widest(run, lanes)
             return f"{outer}\n{sweep(outer, product.depth, lanes, copy, ('depth', self.chunk))}"
         if run >= 8 or self.chunks != 1 or not product.has_long_runs:
@@ -216,7 +215,7 @@ class _BlockedKernel:
         return f"""
             {outer}
             if ({product.is_inside(row)}) {{
-                {by_runs(present(product.long_run), True)}
+                {by_runs(product.long_run, True)}
             }} else {{
                 {by_runs(run, False)}
             }}"""

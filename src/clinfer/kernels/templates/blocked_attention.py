@@ -11,10 +11,10 @@ from clinfer.kernels.loops import share, sweep
 from clinfer.kernels.register_tile import Tile, Walk, register_tile
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import blocks, typical
 from clinfer.kernels.values import Memory, Value, vector_type
-from clinfer.kernels.varying import blocks, typical
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class BlockedAttention(Schedule):
                     {across(heads.width, finish)}
                 }}
             }}"""
-        return kernel.finish(body, (heads.count * parts,))
+        return kernel.finish(body, heads.count * parts)
 
     def _add_bias(self, kernel: KernelWriter, heads: Heads, first_query: Index, key: Index) -> str:
         def bias(scope: Scope, lane: Index) -> Value:

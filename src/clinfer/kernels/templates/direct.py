@@ -9,10 +9,10 @@ from clinfer.kernels.index import ZERO, Index, variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.product import Product
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import blocks, widest
 from clinfer.kernels.values import Value, literal, vector_type
-from clinfer.kernels.varying import blocks, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 IMAGE_WIDTH = 1024
 LEAST_PRODUCT = 2.0**-18
@@ -146,4 +146,4 @@ class Direct(Schedule):
                     }}
                 }}
             }}"""
-        return kernel.finish(body, (product.batch * row_groups * column_groups,), (self.items,))
+        return kernel.finish(body, product.batch * row_groups * column_groups, self.items)

@@ -9,13 +9,13 @@ from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Position, flatten, unflatten, variable
 from clinfer.kernels.movement import data_index, with_axis
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
+from clinfer.kernels.sizes import Size, blocks, product, typical
 from clinfer.kernels.sorting import by_counting, by_heap
-from clinfer.kernels.target import Target
 from clinfer.kernels.templates.map import MOST_OVERHANG
 from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.values import COMPUTED_AS
-from clinfer.kernels.varying import Size, blocks, present, product, typical
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 
 def _countable(computation: Computation, parts: int) -> bool:
@@ -23,7 +23,7 @@ def _countable(computation: Computation, parts: int) -> bool:
     step = computation.main
     if step.op != "scatter":
         return True
-    lines = present(step.size) // present(step.shape[step.attr("axis")])
+    lines = step.size // step.shape[step.attr("axis")]
     return parts <= 1 << 16 and lines * parts <= 1 << 30
 
 
@@ -77,7 +77,7 @@ class Line(Schedule):
                 if (part >= {parts}) return;
                 {write(kernel, line, axis, length)}
             }}"""
-        return kernel.finish(body, (blocks(lines * parts, self.group * self.run),), (self.group,))
+        return kernel.finish(body, blocks(lines * parts, self.group * self.run), self.group)
 
     def _scan(self, kernel: KernelWriter, line: Position, axis: int, length: Size) -> str:
         step, scope = kernel.computation.main, kernel.scope()

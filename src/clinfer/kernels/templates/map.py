@@ -8,9 +8,9 @@ from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import unflatten, variable, vector
 from clinfer.kernels.loops import sweep
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
-from clinfer.kernels.target import Target
-from clinfer.kernels.varying import Size, blocks, divides, typical, widest
+from clinfer.kernels.sizes import Size, blocks, divides, is_fixed, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 MOST_OVERHANG = 1 << 20
 """How far past a tensor's end a kernel may count. Tensors leave that much room below the largest int."""
@@ -54,7 +54,7 @@ class Map(Schedule):
     def write(self, kernel: KernelWriter) -> KernelCode:
         shape, size = kernel.computation.main.shape, kernel.computation.main.size
         inner = innermost(shape)
-        if self.run > 1 and isinstance(inner, int) and self.lanes < inner <= self.run * self.lanes:
+        if self.run > 1 and is_fixed(inner) and self.lanes < inner <= self.run * self.lanes:
             return self._write_rows(kernel, inner)
         vectors, body = size // self.lanes, "const int item = get_global_id(0);"
         if vectors != 0:
@@ -69,7 +69,7 @@ class Map(Schedule):
                 for (int at = {vectors * self.lanes}; item == 0 && at < {size}; at++) {{
                     {kernel.scope().finish(unflatten(variable("at", size), shape))}
                 }}"""
-        return kernel.finish(body, (blocks(blocks(size, self.lanes), self.run * self.group),), (self.group,))
+        return kernel.finish(body, blocks(blocks(size, self.lanes), self.run * self.group), self.group)
 
     def _write_rows(self, kernel: KernelWriter, length: int) -> KernelCode:
         """Whole rows at a time, so that all index arithmetic but the last axis's leaves the inner loop."""
@@ -84,4 +84,4 @@ class Map(Schedule):
             for (int row = item * {taken}; row < (item + 1) * {taken} && row < {rows}; row++) {{
                 {elements}
             }}"""
-        return kernel.finish(body, (blocks(rows, taken * self.group),), (self.group,))
+        return kernel.finish(body, blocks(rows, taken * self.group), self.group)

@@ -12,11 +12,11 @@ from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import ZERO, Index, Position, unflatten, variable, vector
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import blocks, divides, product, typical, widest
 from clinfer.kernels.templates.map import MOST_OVERHANG, innermost
 from clinfer.kernels.values import BYTES, COMPUTED_AS, Value, literal
-from clinfer.kernels.varying import blocks, divides, product, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 _SPARE_TEAMS = "// Spare teams repeat the last row, as all must reach the barriers."
 
@@ -144,7 +144,7 @@ class _ReductionKernel:
                     {stores}
                 }}
             }}"""
-        return self.kernel.finish(body, (blocks(self.count, teams * run),), (team * teams,))
+        return self.kernel.finish(body, blocks(self.count, teams * run), team * teams)
 
     def _per_row(self, number: int) -> bool:
         return self.steps[number].size == self.rows.count

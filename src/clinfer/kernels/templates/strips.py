@@ -12,10 +12,10 @@ from clinfer.kernels.loops import even_shares, share, sweep
 from clinfer.kernels.product import Product
 from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_tile, tiles_for
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import is_fixed, typical, widest
 from clinfer.kernels.values import Memory
-from clinfer.kernels.varying import present, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 NARROWEST = 5
 DEEPEST = 1200
@@ -28,11 +28,11 @@ class _Picture:
 
     def __init__(self, computation: Computation) -> None:
         step, (source, weights) = computation.main, computation.operands
-        self.images, self.groups = step.shape[0], present(step.attr("groups"))
-        self.height, self.width = map(present, source.shape[1:3])
-        self.lines, self.pixels = map(present, step.shape[1:3])
-        self.channels, self.filters = (present(each.shape[-1]) // self.groups for each in (source, step))
-        self.window = present(weights.shape[0]), present(weights.shape[1])
+        self.images, self.groups = step.shape[0], int(step.attr("groups"))
+        self.height, self.width = source.shape[1:3]
+        self.lines, self.pixels = step.shape[1:3]
+        self.channels, self.filters = (each.shape[-1] // self.groups for each in (source, step))
+        self.window = weights.shape[0], weights.shape[1]
         self.strides: tuple[int, int] = step.attr("strides")
         self.dilations: tuple[int, int] = step.attr("dilations")
         self.top, self.left = (before for before, _ in step.attr("pads"))
@@ -52,7 +52,7 @@ def suits_strips(computation: Computation, target: Target) -> bool:
         return False
     extents = (*step.shape[1:], *computation.operands[0].shape[1:], *(n for pair in step.attr("pads") for n in pair))
     product = Product(computation)
-    if not product.packable or not all(isinstance(extent, int) for extent in extents):
+    if not product.packable or not is_fixed(*extents):
         return False
     picture = _Picture(computation)
     overlap = any(size > stride for size, stride in zip(picture.window, picture.strides, strict=True))
@@ -151,7 +151,7 @@ class Strips(RegisterTiled):
                     }}
                 }}
             }}"""
-        return kernel.finish(body, (picture.images * bands * picture.groups * column_blocks,))
+        return kernel.finish(body, picture.images * bands * picture.groups * column_blocks)
 
     def _copy_line(self, kernel: KernelWriter, picture: _Picture, strip: Memory, image: Index, group: Index) -> str:
         """Line `y` of the source, or padding, into `line` of the strip."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from clinfer.kernels.estimate import Costs, ItemCost, Staged
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.staging import Staging, Tiling
-from clinfer.kernels.target import Target
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -98,4 +98,4 @@ class Tensor(Staged):
             float4 total[{self.rows}][{2 * self.vectors}] = {{0}};
             {staging.loop(multiply)}
             {staging.store_gathered(deposit)}"""
-        return kernel.finish(body, (staging.groups,), (self.items,))
+        return kernel.finish(body, staging.groups, self.items)

@@ -9,10 +9,10 @@ from clinfer.kernels.heads import Heads
 from clinfer.kernels.index import ZERO, variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import Schedule
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import blocks, typical
 from clinfer.kernels.values import Memory, Value
-from clinfer.kernels.varying import blocks, typical
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -154,4 +154,4 @@ class TensorAttention(Schedule):
                 }}
                 {kernel.scope(4).finish(heads.result(first_query + row, feature), result)}
             }}"""
-        return kernel.finish(body, (heads.count * tiles,), (self.items,))
+        return kernel.finish(body, heads.count * tiles, self.items)

@@ -7,11 +7,11 @@ from clinfer.kernels.estimate import Costs, ItemCost, Staged
 from clinfer.kernels.index import variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import powers_of_two
+from clinfer.kernels.sizes import widest
 from clinfer.kernels.staging import Staging, Tiling
-from clinfer.kernels.target import Target
 from clinfer.kernels.values import COMPUTED_AS, Value, vector_type
-from clinfer.kernels.varying import widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -107,4 +107,4 @@ class Tiled(Staged):
             {four} total[{self.rows}][{self.vectors}] = {{0}};
             {staging.loop(multiply)}
             {finish}"""
-        return kernel.finish(body, (staging.groups,), (self.items,))
+        return kernel.finish(body, staging.groups, self.items)

@@ -9,10 +9,10 @@ from clinfer.kernels.heads import Heads, Reader
 from clinfer.kernels.index import ZERO, Index, variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import Size, blocks, typical, widest
 from clinfer.kernels.values import Memory, Value, vector_type
-from clinfer.kernels.varying import Size, blocks, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -153,4 +153,4 @@ class TiledAttention(Schedule):
                     }}
                 }}
             }}"""
-        return kernel.finish(body, (heads.count * tiles,), (self.items,))
+        return kernel.finish(body, heads.count * tiles, self.items)

@@ -10,12 +10,12 @@ from clinfer.kernels.computation import Computation, Step
 from clinfer.kernels.index import LANE, ZERO, Index, unflatten, variable, vector
 from clinfer.kernels.schedule import Schedule, powers_of_two
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.target import Target
+from clinfer.kernels.sizes import blocks, divides, is_fixed, product, typical, widest
 from clinfer.kernels.templates.map import MOST_OVERHANG
 from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.values import Value
-from clinfer.kernels.varying import blocks, divides, present, product, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.targets.target import Target
 
 UNROLLED_TAPS = 11
 
@@ -46,7 +46,7 @@ def read_under_window(
 def _lanes(computation: Computation, target: Target, most: int) -> int:
     """On a CPU the lanes need not divide the channels: the last vector then overlaps the one before it."""
     channels = computation.main.shape[-1]
-    if target.cpu and isinstance(channels, int) and channels == computation.operands[0].shape[-1]:
+    if target.cpu and is_fixed(channels) and channels == computation.operands[0].shape[-1]:
         return min(most, 1 << (channels.bit_length() - 1))
     return widest(channels, most)
 
@@ -99,8 +99,8 @@ class Window(Schedule):
         if kernel.target.cpu:
             # With few pixels, threads keep to the channels that they had in the product before.
             pixels = lines * width
-            deep = isinstance(pixels, int) and isinstance(channels, int) and 7 * pixels < channels
-            parts = min(kernel.target.compute_units, present(vectors)) if deep and self.group == 1 else 1
+            deep = is_fixed(channels) and 7 * typical(pixels) < channels
+            parts = min(kernel.target.compute_units, vectors) if deep and self.group == 1 else 1
             runs, share = blocks(lines, self.run * self.group), blocks(vectors, parts)
             item, part = (
                 (f"get_global_id(0) % {runs}", f"get_global_id(0) / {runs}") if parts > 1 else ("get_global_id(0)", 0)
@@ -114,19 +114,19 @@ class Window(Schedule):
                         }}
                     }}
                 }}"""
-            return kernel.finish(body, (runs * parts,), (self.group,))
+            return kernel.finish(body, runs * parts, self.group)
         body = f"""
             const int item = get_global_id(0);
             const int channel = item % {vectors}, tile = item / {vectors} % {tiles}, line = item / {vectors * tiles};
             if (line >= {lines}) return;
             {tile}"""
-        return kernel.finish(body, (blocks(lines * tiles * vectors, self.group),), (self.group,))
+        return kernel.finish(body, blocks(lines * tiles * vectors, self.group), self.group)
 
     def _tile(self, kernel: KernelWriter, lanes: int) -> str:
         step, operands = kernel.computation.main, kernel.computation.operands
         *outer, width, channels = step.shape
         pooling = step.op == "pool"
-        window = step.attr("window") if pooling else tuple(map(present, operands[1].shape[:-2]))
+        window = step.attr("window") if pooling else operands[1].shape[:-2]
         combiner = step.attr("combiner") if pooling else "sum"
         padding = neutral(combiner, step.dtype)
         image, *place = unflatten(variable("line", product(outer)), outer)

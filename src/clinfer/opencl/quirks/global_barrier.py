@@ -1,4 +1,4 @@
-"""A barrier across work-groups, which kernels/chains/resident.py puts between the links of a chain.
+"""A barrier across work-groups, which kernels/chains/persistent.py puts between the links of a chain.
 
 It holds only while all the work-groups are resident, which another program can change at any time. So every barrier is
 its own check: a work-group that waits in vain reports it, and the run is repeated as single launches.

@@ -1,6 +1,6 @@
 """PoCL's CPU device lives in this process: its buffers are host memory, and its programs are shared libraries.
 
-So the host can work in buffers directly, and call a program's functions. kernels/chains/stealing.py builds on both.
+So the host can work in buffers directly, and call a program's functions. The work-stealing chain builds on both.
 """
 
 import ctypes

@@ -1,15 +1,13 @@
 """What a converter is given, and how it declines."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from clinfer.formats.model import NotComputedYet
+from clinfer.formats import stage_builder
 from clinfer.formats.onnx.nodes import Node
 from clinfer.formats.onnx.tensors import element_type, is_plain
-from clinfer.graph import Array, Builder, DType, Tensor
-from clinfer.graph.limits import MAX_PARAMETER, within
+from clinfer.graph import DType, Tensor
 
 Converter = Callable[..., Tensor | list[Tensor] | tuple[Tensor | None, ...]]
 """Takes a StageBuilder, the node and its inputs (None where left out). Several outputs are a tuple, and an ONNX
@@ -20,35 +18,8 @@ class HostOnly(Exception):
     """This node, with these inputs, has no form in the vocabulary. The message says why."""
 
 
-class StageBuilder(Builder):
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.inputs: dict[str, Tensor] = {}
-        self._values = values
-        self._names: dict[Tensor, str] = {}
-        self._read: set[str] = set()
-
-    def named_input(self, name: str) -> Tensor:
-        if name not in self.inputs:
-            self.inputs[name] = self.input(self._values[name].shape, self._values[name].dtype)
-            self._names[self.inputs[name]] = name
-        return self.inputs[name]
-
-    def read(self) -> frozenset[str]:
-        return frozenset(self._read)
-
-    def value(self, x: Tensor) -> Array:
-        """The numbers in one of the node's own inputs."""
-        within(x.size, MAX_PARAMETER, "the elements of a parameter")
-        if x.constant is not None:
-            return x.constant.array()
-        if x not in self._names:
-            raise NotComputedYet
-        self._read.add(self._names[x])
-        return np.array(self._values[self._names[x]])
-
-    def ints(self, x: Tensor) -> list[int]:
-        return list(map(int, self.value(x).ravel().tolist()))
+class StageBuilder(stage_builder.StageBuilder):
+    """With what ONNX's converters share."""
 
     def listed(self, node: Node, name: str, x: Tensor | None) -> list[int] | None:
         """Integers that were an attribute in early operator sets, and are an input in later ones."""

@@ -8,6 +8,7 @@ from clinfer.formats.onnx.converters.base import Converter, StageBuilder, device
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Constant, Tensor, compose
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.dims import is_symbolic, same, whole
 from clinfer.graph.limits import MAX_RANK, within
 from clinfer.graph.operators.base import require
 from clinfer.graph.operators.elementwise import broadcast_shape
@@ -135,8 +136,17 @@ def _constant_of_shape(b: StageBuilder, node: Node, shape: Tensor) -> Tensor:
 
 
 def _range(b: StageBuilder, node: Node, *bounds: Tensor) -> Tensor:
-    start, limit, delta = (b.value(bound).item() for bound in bounds)
     dtype = bounds[0].dtype
+    start, limit, delta = (b.number(bound) for bound in bounds)
+    if is_symbolic((start, limit, delta)) and all(
+        float(each).is_integer() for each in (start, limit, delta) if not is_symbolic(each)
+    ):
+        start, limit, delta = whole(start), whole(limit), int(delta)
+        require(delta, "it cannot count by 0")
+        steps = b.cast(b.arange(max(-((start - limit) // delta), 0)), dtype)
+        steps = steps if delta == 1 else b.mul(steps, delta)
+        return steps if same(start, 0) else b.add(steps, start)
+    start, limit, delta = (b.value(bound).item() for bound in bounds)
     is_finite = all(map(math.isfinite, (start, limit, delta)))
     require(delta and is_finite, "it cannot count from {} to {} by {}", start, limit, delta)
     count = max(math.ceil((limit - start) / delta) if dtype.kind == "f" else -((start - limit) // delta), 0)

@@ -1,11 +1,12 @@
 """A group of nodes as the plain data that kernels are generated from, and what it costs."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 from clinfer.backends.fusion import Group, is_stack, stored
 from clinfer.graph import Constant, DType, Tensor
+from clinfer.graph.dims import typical
 from clinfer.graph.flops import flops
 from clinfer.kernels import Computation, Step
 
@@ -13,19 +14,28 @@ _NAMES: dict[DType, str] = {}
 
 
 @dataclass(frozen=True)
-class Work:
-    """One kernel's worth. `inputs` and `group.outputs` are in the order of the kernel's arguments."""
+class Fused:
+    """A group as one kernel sees it. `inputs` and `group.outputs` are in the order of the kernel's arguments."""
 
     group: Group
     computation: Computation
     inputs: tuple[Tensor, ...]
+    stored_as: Mapping[Tensor, DType]
+    """Each of its inputs and outputs."""
 
     @property
     def flops(self) -> int:
         return sum(map(flops, self.group.members))
 
+    @property
+    def traffic(self) -> int:
+        """The bytes that it reads and writes, each counted once. A gather reads only the rows that it picks."""
+        picked = {node.inputs[0]: node.size for node in (*self.group.members, *self.group.loose) if node.op == "gather"}
+        touched = (*self.inputs, *self.group.outputs)
+        return sum(min(x.size, picked.get(x, x.size), key=typical) * self.stored_as[x].itemsize for x in touched)
 
-def describe(group: Group, storage: Callable[[Tensor], DType], large: Container[Tensor] = ()) -> Work:
+
+def describe(group: Group, storage: Callable[[Tensor], DType], large: Container[Tensor] = ()) -> Fused:
     """`large` holds the tensors that must not be rounded to half precision on their way into a product."""
     numbers: dict[Tensor, int] = {}
     steps: list[Step] = []
@@ -62,7 +72,8 @@ def describe(group: Group, storage: Callable[[Tensor], DType], large: Container[
 
     anchor = number_of(group.anchor)
     outputs = tuple((number_of(tensor), _name(storage(tensor))) for tensor in group.outputs)
-    return Work(group, Computation(tuple(steps), anchor, outputs), tuple(inputs))
+    stored_as = {each: storage(each) for each in (*inputs, *group.outputs)}
+    return Fused(group, Computation(tuple(steps), anchor, outputs), tuple(inputs), stored_as)
 
 
 def _is_literal(constant: Constant) -> bool:

@@ -5,9 +5,11 @@ The arena is one range of offsets, cut into buffers at each multiple of a span. 
 
 import heapq
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
+
+from clinfer.executable.storage import ALIGNMENT, Scratch, Storage
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -124,3 +126,12 @@ def _overlapping(lifetimes: Mapping[Key, Lifetime]) -> dict[Key, list[Key]] | No
         for each in rivals[key]:
             rivals[each].append(key)
     return rivals
+
+
+def plan_scratch(
+    buffers: Sequence[Storage], value_of: Callable[[int], int], reuse: bool = True, max_buffer: int = 1 << 62
+) -> MemoryPlan[int]:
+    """For an executable's scratch buffers, by their numbers. `value_of` turns a size into bytes."""
+    scratch = ((number, each) for number, each in enumerate(buffers) if isinstance(each, Scratch))
+    lifetimes = {number: Lifetime(each.first, each.last, value_of(each.nbytes)) for number, each in scratch}
+    return plan_memory(lifetimes, ALIGNMENT, reuse, max_buffer)

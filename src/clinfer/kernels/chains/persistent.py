@@ -3,14 +3,15 @@
 It has one work-group for each compute unit, so all are resident at once. A kernel's work-groups become teams in them.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from clinfer.kernels.chains.functions import arrays_in_pool, local_words, parameters_of
+from clinfer.executable.tables import PERSISTENT_KERNEL, STALLED, UNIT
+from clinfer.kernels.chains.functions import Link, arrays_in_pool, local_words, parameters_of
 from clinfer.kernels.schedule import Schedule
-from clinfer.kernels.target import Target
 from clinfer.kernels.writer import KernelCode, program_text
+from clinfer.targets.target import Target
 
 # Beyond these, for each compute unit, a kernel outlasts its launch and is better off with the GPU's full occupancy.
 MOST_FLOPS = 2_000_000
@@ -19,8 +20,8 @@ MOST_BYTES = 64_000
 
 MOST_TEAMS = 8
 """Each team needs one of the sixteen hardware barriers."""
-STALLED = -1
-"""What the chain writes to `fault` when a work-group has waited in vain."""
+MOST_CELLS = 1024
+"""Of a chain's table, which each work-group copies to local memory."""
 
 _PREAMBLE = """
     #define get_local_id(axis) team_item
@@ -54,21 +55,19 @@ _MEET = f"""
     }}"""
 
 
-class Link(NamedTuple):
-    """A kernel in a chain. It reports an index out of range as `number`; `starts` place its operands in the arena."""
-
-    code: KernelCode
-    number: int
-    starts: Sequence[int]
-
-
 @dataclass(frozen=True)
-class Resident:
-    """Its arguments are the arena, a counter that starts at zero, `fault`, and the weights of each link in turn."""
+class PersistentKernel:
+    """A kernel that runs its links in turn, for any number of rounds.
 
-    NAME = "run_chain"
+    Its arguments are the first round and the count of rounds, the table and its own place in that, the arena, a counter
+    that starts at zero, `fault`, and the weights of each link in turn.
+    """
+
     MOST_WEIGHTS = 480
     ITEMS = 512
+    _OWN_ARGUMENTS = 6
+    """In units of 8 bytes."""
+
     target: Target
 
     @property
@@ -79,22 +78,31 @@ class Resident:
         """Whether the kernel can be a link, and is short enough to gain by it."""
         most = MOST_TENSOR_FLOPS if schedule.name.startswith("tensor") else MOST_FLOPS
         short = flops <= most * self.groups and activation_bytes <= MOST_BYTES * self.groups
-        return short and schedule.is_light and code.group_size[0] % 32 == 0 and self._teams(code) > 0
+        return short and schedule.is_light and code.group_size % 32 == 0 and self._teams(code) > 0
+
+    def room_for(self, links: Sequence[Link]) -> int:
+        """How many of the first links one chain can hold."""
+        most = min(self.MOST_WEIGHTS, self.target.max_parameter_size // 8 - self._OWN_ARGUMENTS)
+        weights = itertools.accumulate(sum(not each.in_arena for each in link.code.operands) for link in links)
+        cells = itertools.accumulate(map(_cells, links))
+        return max(sum(w <= most and c <= MOST_CELLS for w, c in zip(weights, cells, strict=True)), 1)
 
     def source(self, links: Sequence[Link]) -> str:
         names = {link.code.source: f"{link.code.name}{link.number}" for link in reversed(links)}
-        parameters = ["__global uchar* arena", "__global uint* counter", "__global int* fault"]
-        calls = []
-        for code, number, starts in links:
-            arguments, remaining = [], iter(starts)
-            for each in code.operands:
+        parameters = ["const int first_round", "const int rounds", "__global const int* table", "const int first_cell"]
+        parameters += ["__global uchar* arena", "__global uint* counter", "__global int* fault"]
+        calls, cells = [], (f"cells[{at}]" for at in itertools.count())
+        for code, number, moving in links:
+            groups, sizes, arguments = next(cells), [next(cells) for _ in code.sizes], []
+            for each, moves in zip(code.operands, moving, strict=True):
                 if each.in_arena:
-                    arguments.append(f"(__global {each.stored}*)arena + {next(remaining)}")
+                    place = next(cells) + (f" + (round & {next(cells)}) * {next(cells)}" if moves else "")
+                    arguments.append(f"(__global {each.stored}*)(arena + (size_t)({place}) * {UNIT})")
                 else:
                     arguments.append(f"link{number}_{each.name}")
                     parameters.append(f"__global const {each.stored}* {arguments[-1]}")
-            calls.append(f"{names[code.source]}({', '.join(arguments)}, fault, {number}, pool, ")
-        head = f"__kernel __attribute__((reqd_work_group_size({self.ITEMS}, 1, 1)))\nvoid {self.NAME}("
+            calls.append(f"{names[code.source]}({', '.join([*arguments, *sizes])}, fault, {number}, pool, {groups});")
+        head = f"__kernel __attribute__((reqd_work_group_size({self.ITEMS}, 1, 1)))\nvoid {PERSISTENT_KERNEL}("
         kernel = "\n".join([head, ",\n".join(parameters), ") {", self._body(links, calls), "}"])
         called = dict.fromkeys(function for link in links for function in link.code.functions)
         return program_text(
@@ -102,14 +110,14 @@ class Resident:
         )
 
     def _teams(self, code: KernelCode) -> int:
-        room = (self.target.local_memory - 256) // 16 // (local_words(code) or 1)
-        return min(self.ITEMS // code.group_size[0], MOST_TEAMS, room)
+        room = (self.target.local_memory - 256 - 4 * MOST_CELLS) // 16 // (local_words(code) or 1)
+        return min(self.ITEMS // code.group_size, MOST_TEAMS, room)
 
     def _functions(self, codes: dict[str, KernelCode]) -> list[str]:
         teams = [
             f"""
             static inline void {name}_team({_parameters(code)}, int team, int team_item, int team_group) {{
-                const int team_size = {code.group_size[0]};
+                const int team_size = {code.group_size};
                 {arrays_in_pool(code)}
                 {code.body}
             }}"""
@@ -119,8 +127,8 @@ class Resident:
 
     def _dealer(self, name: str, code: KernelCode) -> str:
         """Deals the kernel's work-groups to the teams, first one to each compute unit."""
-        size, teams = code.group_size[0], self._teams(code)
-        operands = ", ".join(each.name for each in code.operands)
+        size, teams = code.group_size, self._teams(code)
+        operands = ", ".join([*(each.name for each in code.operands), *(f"n{at}" for at in range(len(code.sizes)))])
         return f"""
             __attribute__((noinline)) void {name}({_parameters(code)}, const int groups) {{
                 const int team = (uint)get_local_id(0) / {size}, item = (uint)get_local_id(0) % {size};
@@ -133,11 +141,22 @@ class Resident:
             }}"""
 
     def _body(self, links: Sequence[Link], calls: Sequence[str]) -> str:
-        """Each call lacks only its last argument and bracket."""
-        words = max(self._teams(link.code) * local_words(link.code) for link in links)
-        steps = (f"{call}{link.code.groups[0]});" for link, call in zip(links, calls, strict=True))
-        opening = f"__local uint4 pool[{words or 1}] __attribute__((aligned(128)));\n__local int met;\n"
-        return opening + "\nif (!all_met(counter, fault, &met)) return;\n".join(steps)
+        words, count = max(self._teams(link.code) * local_words(link.code) for link in links), sum(map(_cells, links))
+        meeting = "\nif (!all_met(counter, fault, &met)) return;\n"
+        return f"""
+            __local uint4 pool[{words or 1}] __attribute__((aligned(128)));
+            __local int met, cells[{count}];
+            for (int at = get_local_id(0); at < {count}; at += {self.ITEMS}) cells[at] = table[first_cell + at];
+            barrier(CLK_LOCAL_MEM_FENCE);
+            for (int round = first_round; round < first_round + rounds; round++) {{
+                if (round > first_round && !all_met(counter, fault, &met)) return;
+                {meeting.join(calls)}
+            }}"""
+
+
+def _cells(link: Link) -> int:
+    places = (3 if moves else 1 for each, moves in zip(link.code.operands, link.moving, strict=True) if each.in_arena)
+    return 1 + len(link.code.sizes) + sum(places)
 
 
 def _parameters(code: KernelCode) -> str:
@@ -145,5 +164,5 @@ def _parameters(code: KernelCode) -> str:
     changing = [each.in_arena and not each.written for each in code.operands]
     pairs = zip(code.operands, changing, strict=True)
     return parameters_of(
-        [f"__global {each.stored}* {each.name}" if plain else each.declaration for each, plain in pairs]
+        code, [f"__global {each.stored}* {each.name}" if plain else each.declaration for each, plain in pairs]
     )

@@ -3,8 +3,6 @@
 import re
 
 from clinfer.errors import OptionError
-from clinfer.kernels import FAMILIES, Target
-from clinfer.kernels.chains import Chain, Resident, Stealing
 from clinfer.opencl import Context, Device
 from clinfer.opencl.quirks import large_groups, large_local_memory
 from clinfer.opencl.quirks.clang_extensions import CLANG_EXTENSIONS
@@ -15,6 +13,7 @@ from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
 from clinfer.opencl.quirks.large_local_memory import LARGE_LOCAL_MEMORY
 from clinfer.opencl.quirks.pocl_cpu import AVX512, cpu_flags
 from clinfer.opencl.quirks.quirk import Quirk
+from clinfer.targets.target import FAMILIES, Target
 
 _MOBILE_NAMES = ("mali", "adreno", "powervr", "immortalis", "vivante", "videocore", "v3d")
 
@@ -79,9 +78,3 @@ def _cpu_lanes(device: Device) -> int:
 def _pair_product(flags: frozenset[str], device: Device) -> str:
     compiles_avx2 = "avx2" in flags and _cpu_lanes(device) >= 8
     return "" if not compiles_avx2 else "vpdpwssd" if flags >= AVX512 | {"avx512_vnni"} else "vpmaddwd"
-
-
-def chain_for(device: Device, target: Target) -> Chain | None:
-    if not target.chains:
-        return None
-    return Stealing(target) if device.kind == "cpu" else Resident(target)

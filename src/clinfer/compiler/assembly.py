@@ -1,0 +1,228 @@
+"""Turns a partition and its kernels into an executable's buffers and commands."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from clinfer.backends.fusion import Group, stored
+from clinfer.compiler.describe import Fused
+from clinfer.compiler.partition import Partition
+from clinfer.compiler.scheduling import Scheduled
+from clinfer.errors import DeviceError, UnsupportedError
+from clinfer.executable import (
+    Branch,
+    Command,
+    Dispatch,
+    Evaluate,
+    Formulas,
+    HostArray,
+    KernelSource,
+    Operand,
+    Repeat,
+    Scratch,
+    Storage,
+    Weights,
+    Work,
+)
+from clinfer.executable.commands import ALL_ROUNDS
+from clinfer.graph import Array, Constant, DType, Graph, Tensor
+from clinfer.graph.operators.control import row_length
+from clinfer.kernels.packing import Panels
+
+
+class WeightsTooLarge(DeviceError):
+    """Weights of `nbytes` no longer fit in a buffer once they are padded for their schedule."""
+
+    def __init__(self, shape: tuple[int, ...], nbytes: int) -> None:
+        super().__init__(f"weights of shape {shape} are too large for one of the device's buffers once packed")
+        self.nbytes = nbytes
+
+
+class Assembly:
+    """The buffers and commands of one executable, as they are put together."""
+
+    def __init__(self, max_allocation: int = 1 << 62) -> None:
+        self.buffers: list[Storage] = []
+        self.places: dict[Tensor, Operand] = {}
+        self.scheduled: dict[Dispatch, Scheduled] = {}
+        self._max_allocation = max_allocation
+        self._weights: dict[object, int] = {}
+        self._born: dict[Tensor, int] = {}
+        self._clock = 0
+
+    def inputs(self, graph: Graph) -> dict[str, Operand]:
+        return {name: self.places[tensor] for name, tensor in graph.inputs.items() if tensor in self.places}
+
+    def outputs(self, tensors: Mapping[str, Tensor]) -> dict[str, Operand | Formulas]:
+        """Called last, as they must outlive every command."""
+        self._clock += 1
+        return {
+            name: Formulas(x.attrs["values"], x.shape, x.dtype) if x.op == "dims" else self._on_host(x)
+            for name, x in tensors.items()
+        }
+
+    def evaluated(self, graph: Graph) -> list[Command]:
+        """The whole graph as one command for the host."""
+        graph = Graph(
+            graph.inputs, {name: x for name, x in graph.outputs.items() if x.op != "dims" and stored(x).inputs}
+        )
+        operands = tuple(map(self._on_host, graph.inputs.values()))
+        results = tuple(map(self._on_host, graph.outputs.values()))
+        layers = tuple(dict.fromkeys(layer for node in graph.nodes for layer in node.layers))
+        return [Evaluate(graph, operands, results, layers)] if results else []
+
+    def commands(self, partition: Partition, scheduled: Mapping[Group, Scheduled]) -> list[Command]:
+        for group in partition.groups:
+            if group.anchor.op == "loop":
+                self._place_states(group.anchor)
+        commands: list[Command] = []
+        for group in partition.groups:
+            self._clock += 1
+            if group.is_kernel:
+                commands.append(self.dispatch(partition.kernels[group], scheduled[group]))
+            elif group.refusal:
+                commands.append(self._evaluate(group.anchor, group.refusal))
+            else:
+                control = self._repeat if group.anchor.op == "loop" else self._branch
+                commands.append(control(group, partition.bodies[group], scheduled))
+        return commands
+
+    def _new(self, storage: Storage) -> int:
+        self.buffers.append(storage)
+        return len(self.buffers) - 1
+
+    def _touch(self, *operands: Operand) -> None:
+        for operand in operands:
+            storage = self.buffers[operand.buffer]
+            if isinstance(storage, Scratch):
+                first = storage.first if storage.first >= 0 else self._clock
+                self.buffers[operand.buffer] = storage._replace(first=first, last=self._clock)
+
+    def _scratch(self, tensor: Tensor, nbytes: int) -> Scratch:
+        owner = f"the result of {tensor.layers[0]}" if tensor.layers else "a tensor"
+        return Scratch(nbytes, 0 if tensor.op == "input" else -1, 0, owner)
+
+    def _on_host(self, tensor: Tensor) -> Operand:
+        """For the host to read or write, wherever it lies."""
+        source = stored(tensor)
+        if source.constant is not None:
+            return self._constant(source.constant, None, source.dtype)._replace(shape=tensor.shape)
+        if source not in self.places:
+            self.places[source] = Operand(self._new(HostArray()), source.shape, source.dtype)
+            self._born[source] = 0 if source.op == "input" else self._clock
+        self._touch(self.places[source])
+        return self.places[source]._replace(shape=tensor.shape)
+
+    def _on_device(self, tensor: Tensor, dtype: DType | None = None) -> Operand:
+        source, dtype = stored(tensor), dtype or tensor.dtype
+        scratch = self._scratch(source, source.size * dtype.itemsize)
+        if source not in self.places:
+            self.places[source] = Operand(self._new(scratch), source.shape, dtype)
+        elif isinstance(self.buffers[number := self.places[source].buffer], HostArray):
+            self.buffers[number] = scratch._replace(first=self._born[source])
+        self._touch(self.places[source])
+        return self.places[source]._replace(shape=tensor.shape)
+
+    def _constant(self, constant: Constant, packing: Panels | None, dtype: DType) -> Operand:
+        key, size = (constant.key, packing, dtype), math.prod(packing.shape if packing else constant.shape)
+        if packing and size >= 2**31:
+            raise UnsupportedError(f"weights of shape {constant.shape} are too large for 32-bit indices once packed")
+        if packing and size * dtype.itemsize > self._max_allocation:
+            raise WeightsTooLarge(constant.shape, math.prod(constant.shape) * constant.dtype.itemsize)
+        if key not in self._weights:
+            image = (packing.image_width, packing.image_height) if packing and packing.image_width else None
+            read = functools.partial(_packed, constant, packing, dtype)
+            self._weights[key] = self._new(Weights(key, size * dtype.itemsize, read, image))
+        return Operand(self._weights[key], constant.shape, dtype)
+
+    def dispatch(self, fused: Fused, scheduled: Scheduled) -> Dispatch:
+        group, code, layers = fused.group, scheduled.code, fused.group.layers
+        operands = [
+            self._constant(x.constant, code.packings.get(number), fused.stored_as[x])
+            if x.constant
+            else self._on_device(x, fused.stored_as[x])
+            for x, number in zip(fused.inputs, fused.computation.buffers, strict=True)
+        ]
+        operands += [self._on_device(x, fused.stored_as[x]) for x in group.outputs]
+        indexed = tuple(
+            (", ".join(map(str, node.layers)), node.inputs[0].shape[node.attrs["axis"]])
+            for node in (*group.members, *group.loose)
+            if node.op in ("gather", "gather_elements", "scatter") and node.inputs[1].constant is None
+        )
+        operator = "Attention" if group.anchor.op == "attention" else layers[0].operator if layers else group.anchor.op
+        about = (str(scheduled.schedule), scheduled.tuned, fused.flops, fused.traffic)
+        work = Work(operator, layers, group.outputs[-1].shape, *about, indexed)
+        kernel = KernelSource(code.name, code.source, code.group_size, code.checks_indices)
+        dispatch = Dispatch(kernel, tuple(operands), code.sizes, code.groups, len(self.scheduled) + 1, work)
+        self.scheduled[dispatch] = scheduled
+        return dispatch
+
+    def _evaluate(self, node: Tensor, reason: str) -> Evaluate:
+        computed = [each for each in dict.fromkeys(node.inputs) if each.constant is None]
+        given = {each: Tensor("input", (), {}, each.shape, each.dtype) for each in computed}
+        alone = Tensor(
+            node.op, tuple(given.get(x, x) for x in node.inputs), node.attrs, node.shape, node.dtype, node.layers
+        )
+        graph = Graph({str(at): each for at, each in enumerate(given.values())}, {"result": alone})
+        return Evaluate(graph, tuple(map(self._on_host, computed)), (self._on_host(node),), node.layers, reason)
+
+    def _place_states(self, node: Tensor) -> None:
+        """Each state has two places, which the rounds read and write in turn. Its first value goes to the first."""
+        for first in node.inputs[: node.attrs["states"]]:
+            self.places[first] = Operand(
+                self._new(self._scratch(first, 2 * _row_bytes(first))), first.shape, first.dtype
+            )
+
+    def _repeat(self, group: Group, bodies: Sequence[Partition], scheduled: Mapping[Group, Scheduled]) -> Repeat:
+        (body,), node = bodies, group.anchor
+        count, states, scanned = (node.attrs[name] for name in ("count", "states", "scanned"))
+        inputs, outputs = list(body.graph.inputs.values()), list(body.graph.outputs.values())
+        given = [self._on_device(each) for each in node.inputs[: len(inputs)]]
+        results = {each.attrs["index"]: each for each in group.members if each is not node}
+
+        def walking(rows: Operand, row: Tensor) -> Operand:
+            stride, last = _row_bytes(row), (count - 1) * node.attrs["backwards"]
+            offset, stride = rows.offset + last * stride, -stride if node.attrs["backwards"] else stride
+            return Operand(rows.buffer, row.shape, row.dtype, offset, stride, ALL_ROUNDS)
+
+        for at, (tensor, operand) in enumerate(zip(inputs, given, strict=True)):
+            self.places[tensor] = walking(operand, tensor) if states <= at < states + scanned else operand
+        for at, (tensor, operand) in enumerate(zip(outputs[:states], given, strict=False)):
+            stride = _row_bytes(tensor)
+            self.places[inputs[at]] = operand._replace(stride=stride, mask=1)
+            self.places[tensor] = operand._replace(offset=stride, stride=-stride, mask=1)
+            if at in results:
+                self.places[results[at]] = operand._replace(
+                    offset=0 if node.attrs["conditional"] else count % 2 * stride
+                )
+        for at, tensor in enumerate(outputs[states:], states):
+            if at in results:  # Otherwise nobody reads it, and one row will do.
+                given.append(self._on_device(results[at]))
+                self.places[tensor] = walking(given[-1], tensor)
+        commands = tuple(self.commands(body, scheduled))
+        self._touch(*given)
+        if not node.attrs["conditional"]:
+            return Repeat(commands, count, node.layers)
+        carried = tuple(self.places[each] for each in inputs[:states])
+        return Repeat(commands, count, node.layers, carried[0], carried)
+
+    def _branch(self, group: Group, bodies: Sequence[Partition], scheduled: Mapping[Group, Scheduled]) -> Branch:
+        condition, *given = map(self._on_device, group.anchor.inputs)
+        results = {each.attrs["index"]: self._on_device(each) for each in group.members if each is not group.anchor}
+        sides = []
+        for body in bodies:
+            self.places |= zip(body.graph.inputs.values(), given, strict=True)
+            self.places |= {x: results[at] for at, x in enumerate(body.graph.outputs.values()) if at in results}
+            sides.append(tuple(self.commands(body, scheduled)))
+        self._touch(*given, *results.values())
+        return Branch(condition, *sides)
+
+
+def _row_bytes(tensor: Tensor) -> int:
+    return row_length(tensor.size) * tensor.dtype.itemsize
+
+
+def _packed(constant: Constant, packing: Panels | None, dtype: DType) -> Array:
+    return packing.pack(constant.array(), dtype.name) if packing else np.asarray(constant.array(), dtype)

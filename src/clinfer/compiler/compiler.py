@@ -1,0 +1,189 @@
+"""Compiles the stages of one model for one target."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+from clinfer.backends.fusion import Group
+from clinfer.compiler.assembly import Assembly
+from clinfer.compiler.chaining import chained_on_cpu, chained_on_gpu
+from clinfer.compiler.describe import Fused
+from clinfer.compiler.options import Options
+from clinfer.compiler.partition import Partition, partition
+from clinfer.compiler.scheduling import Scheduled, StoredSchedule, schedule_all
+from clinfer.compiler.tracing import EntryPoint, Pattern, Tracer
+from clinfer.errors import InputError, ModelError
+from clinfer.executable import Command, Executable, HostStep, Operand, Signature
+from clinfer.formats.model import Model, Part, Stage
+from clinfer.graph import Constant, Graph, Layer, Tensor
+from clinfer.graph.guards import Guards
+from clinfer.kernels import Target
+from clinfer.kernels.chains import PersistentKernel, WorkStealingChain
+from clinfer.passes.split_batch import split_batch
+
+_VERDICTS_KEPT = 1 << 14
+
+Tune = Callable[[Sequence[Fused], Guards], None]
+"""Called with an executable's kernels, before their schedules are looked up."""
+
+log = logging.getLogger("clinfer")
+
+
+@dataclass(frozen=True, eq=False)
+class Compilation:
+    """An executable, with what it was made from, for the tools that explain it. No partition means the host."""
+
+    executable: Executable
+    stage: Stage
+    partition: Partition | None
+    scheduled: Mapping[Group, Scheduled]
+    places: Mapping[Tensor, Operand]
+    guards: Guards
+
+    @property
+    def refused(self) -> list[tuple[Layer, str]]:
+        """The layers that fall back to the host, each with the reason."""
+        groups = [group for _, group in self.partition.each_group()] if self.partition else []
+        refused = [(layer, group.refusal) for group in groups if group.refusal for layer in group.anchor.layers]
+        if self.stage.host_layer and self.stage.fallback:
+            refused.append((self.stage.host_layer, self.stage.fallback))
+        return list(dict.fromkeys(refused))
+
+    def on_host(self, graph: Graph | None = None) -> Executable:
+        """The same stage, with NumPy computing its graph or another of the same inputs and outputs."""
+        assembly, graph = Assembly(), graph or self.stage.graph
+        commands, outputs = tuple(assembly.evaluated(graph)), assembly.outputs(graph.outputs)
+        parts = {"buffers": tuple(assembly.buffers), "inputs": assembly.inputs(graph), "outputs": outputs}
+        return dataclasses.replace(self.executable, commands=commands, **parts)  # type: ignore[arg-type]
+
+
+class Compiler:
+    """Without a target it compiles for the host, with every dimension fixed: that is the reference back end."""
+
+    def __init__(
+        self, options: Options, target: Target | None, chain: PersistentKernel | WorkStealingChain | None = None
+    ) -> None:
+        self.options, self.target, self.chain = options, target, chain
+        self.stored_schedule: StoredSchedule = lambda key, usable: None
+        self.last_failure: Signature | None = None
+        """The shapes for which tracing would fail as it last did."""
+        self._entries: WeakValueDictionary[object, EntryPoint] = WeakValueDictionary()
+        self._verdicts: dict[object, Any] = {}
+
+    def entry_point(self, model: Model) -> EntryPoint:
+        inputs = (*model.inputs, *model.optional_inputs)
+        return EntryPoint(model.start, {info.name: Pattern(info.shape or ()) for info in inputs}, is_first=True)
+
+    def compile(self, entry: EntryPoint, values: Mapping[str, Any], tune: Tune | None = None) -> Compilation:
+        """For these values, and for all others that pass the guards. The arrays among them must be on the host."""
+        self.last_failure = None
+        tracer = Tracer(entry, values, self.options.ranges, symbolic=self.target is not None)
+        with tracer.guards.active():
+            try:
+                traced = self._trace(tracer)
+            except (ModelError, InputError) as error:
+                self.last_failure = tracer.signature()
+                if not tracer.has_dims:
+                    raise
+                traced, cause = None, str(error)
+            else:
+                cause = "its dimensions depend on each other in too many ways"
+            if traced:
+                return self._finish(tracer, *traced, tune)
+        # With plain numbers, either the formulas were what failed, or the error can name the sizes.
+        fixed = Tracer(entry, values, self.options.ranges, symbolic=False)
+        with fixed.guards.active():
+            traced = self._trace(fixed)
+            assert traced
+            log.info("compiling for one shape alone: %s", cause)
+            return self._finish(
+                fixed, *traced, tune, dict.fromkeys(tracer.signature().names.values(), tracer.guards.layers)
+            )
+
+    def _trace(self, tracer: Tracer) -> tuple[Stage, Partition | None] | None:
+        stage = tracer.trace()
+        return (stage, self.partition(stage.graph) if self.target else None) if stage else None
+
+    def partition(self, graph: Graph) -> Partition:
+        assert self.target
+        graph = Graph(graph.inputs, {name: tensor for name, tensor in graph.outputs.items() if tensor.op != "dims"})
+        if isinstance(self.chain, WorkStealingChain) and self.options.reuse_tensors:
+            graph = split_batch(graph)
+        return partition(graph, self.options, self.target, self._verdict)
+
+    def schedule(self, kernels: Sequence[Fused]) -> list[Scheduled]:
+        assert self.target
+        return schedule_all(kernels, self.target, self.stored_schedule)
+
+    def _finish(
+        self,
+        tracer: Tracer,
+        stage: Stage,
+        cut: Partition | None,
+        tune: Tune | None,
+        pins: Mapping[str, tuple[Layer, ...]] | None = None,
+    ) -> Compilation:
+        assembly = Assembly(self.target.max_allocation) if self.target else Assembly()
+        scheduled: dict[Group, Scheduled] = {}
+        if cut is None:
+            commands, outputs = tuple(assembly.evaluated(stage.graph)), stage.graph.outputs
+        else:
+            kernels = cut.each_kernel()
+            if tune:
+                tune(kernels, tracer.guards)
+            scheduled = dict(zip((each.group for each in kernels), self.schedule(kernels), strict=True))
+            commands = self._chained(assembly.commands(cut, scheduled), assembly)
+            outputs = {name: cut.graph.outputs.get(name, tensor) for name, tensor in stage.graph.outputs.items()}
+        results, signature = assembly.outputs(outputs), tracer.signature()
+        executable = Executable(
+            signature if pins is None else dataclasses.replace(signature, pins=pins),
+            tuple(assembly.buffers),
+            assembly.inputs(stage.graph),
+            results,
+            commands,
+            self._host_step(tracer, stage),
+            stage.rest and self._entry(stage.rest, tracer.patterns_after(stage, stage.rest, {})),
+        )
+        return Compilation(executable, stage, cut, scheduled, assembly.places, tracer.guards)
+
+    def _chained(self, commands: Sequence[Command], assembly: Assembly) -> tuple[Command, ...]:
+        if isinstance(self.chain, WorkStealingChain):
+            return chained_on_cpu(commands, assembly.scheduled, self.chain)
+        return (
+            chained_on_gpu(commands, assembly.scheduled, self.chain, assembly.buffers)
+            if self.chain
+            else tuple(commands)
+        )
+
+    def _host_step(self, tracer: Tracer, stage: Stage) -> HostStep | None:
+        step, inner = stage.host_step, {}
+        if step is None:
+            return None
+        tracer.forget_values()
+
+        def entry_of(part: Part) -> EntryPoint:
+            if part not in inner:
+                inner[part] = self._entry(part, tracer.patterns_after(stage, part, stage.arguments))
+            return inner[part]
+
+        def run(values: dict[str, Any], run_entry: Callable[[Any, dict[str, Any]], object]) -> None:
+            step(values, lambda part, given: run_entry(entry_of(part), given))
+
+        return HostStep(run, (stage.host_layer,) if stage.host_layer else ())
+
+    def _entry(self, part: Part, patterns: Mapping[str, Pattern]) -> EntryPoint:
+        """One for all the executables that lead to it, so that what follows them is compiled once."""
+        patterns = patterns if self.target else {}
+        return self._entries.setdefault((part, *patterns.items()), EntryPoint(part, patterns))
+
+    def _verdict(self, test: Callable[[Constant], Any], constant: Constant) -> Any:
+        """Remembered, so that another size class does not read the weights again."""
+        key = (test, constant.key)
+        if key not in self._verdicts:
+            if len(self._verdicts) >= _VERDICTS_KEPT:
+                self._verdicts.clear()
+            self._verdicts[key] = test(constant)
+        return self._verdicts[key]

@@ -1,0 +1,21 @@
+"""The choices that shape an executable."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from clinfer.backends.names import Backends
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of a `Session` that the compiler and the runtime need."""
+
+    backends: Backends
+    half: bool = False
+    keep_fp32: frozenset[str] = frozenset()
+    share_scratch: bool = True
+    reuse_tensors: bool = True
+    chain_kernels: bool = True
+    check_each_launch: bool = True
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The lowest and highest value of the free dimensions that have bounds."""

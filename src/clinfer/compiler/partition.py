@@ -1,0 +1,110 @@
+"""A graph after the passes, cut into kernels, control flow and steps on the host, with its tensors' stored types."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from clinfer.backends.fusion import Group, fuse, stored
+from clinfer.backends.support import refusal
+from clinfer.compiler.describe import Fused, describe
+from clinfer.compiler.options import Options
+from clinfer.graph import Constant, DType, Graph, Tensor
+from clinfer.graph.operators.control import bodies_of
+from clinfer.kernels import Target, widest_head
+from clinfer.passes import optimise
+from clinfer.passes.control_copies import copy_for_control
+from clinfer.passes.groups import widen_groups
+from clinfer.passes.precision import beyond_half, fits_half, halvable
+from clinfer.passes.shortening import extremes, shortened
+from clinfer.passes.split_weights import split_weights
+from clinfer.passes.zero_points import move_zero_points
+
+HALF: DType = np.dtype(np.float16)
+
+Verdict = Callable[[Callable[[Constant], Any], Constant], Any]
+"""Applies a test to a constant, or remembers what it gave."""
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The groups of one graph in the order in which they run, and the partitions of the bodies inside it."""
+
+    graph: Graph
+    groups: list[Group]
+    kernels: dict[Group, Fused]
+    bodies: dict[Group, tuple[Partition, ...]]
+    narrowed: dict[Tensor, DType]
+    """The tensors that are stored in fewer bits than their type has."""
+
+    @property
+    def halved(self) -> set[Tensor]:
+        return {tensor for tensor, dtype in self.narrowed.items() if dtype == HALF}
+
+    def storage(self, tensor: Tensor) -> DType:
+        return _storage(self.narrowed, tensor)
+
+    def each_group(self) -> Iterator[tuple[Partition, Group]]:
+        """Those of the bodies too, each after its loop or branch."""
+        for group in self.groups:
+            yield self, group
+            for body in self.bodies.get(group, ()):
+                yield from body.each_group()
+
+    def each_kernel(self) -> list[Fused]:
+        return [owner.kernels[group] for owner, group in self.each_group() if group.is_kernel]
+
+
+def _storage(narrowed: Mapping[Tensor, DType], tensor: Tensor) -> DType:
+    return narrowed.get(tensor, tensor.dtype)
+
+
+def lowered(graph: Graph, options: Options, target: Target) -> Graph:
+    """After all the passes that change what is computed."""
+    across_layers = options.backends.device == "fused"
+    graph = optimise(
+        graph, across_layers, widest_head(target), winograd=target.cpu and across_layers and not options.half
+    )
+    if target.cpu:
+        graph = widen_groups(graph, target.lanes)
+    if target.byte_product:
+        graph = move_zero_points(graph)
+    return split_weights(graph, min(target.max_weights, target.max_allocation))
+
+
+def partition(
+    graph: Graph,
+    options: Options,
+    target: Target,
+    verdict: Verdict = operator.call,
+    moving: Collection[Tensor] | None = None,
+) -> Partition:
+    """`moving` is given for a body: those of its inputs whose place changes from round to round."""
+    graph = copy_for_control(lowered(graph, options, target), moving is not None, moving or ())
+    across_layers = options.backends.device == "fused"
+    groups = fuse(graph, lambda node: refusal(node, target.doubles, target.max_allocation), across_layers)
+    narrowed: dict[Tensor, DType] = {}
+    large = beyond_half(graph, partial(verdict, fits_half)) if options.half else set()
+    if options.half:
+        narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, large), HALF)
+    if target.pair_product:
+        narrowed |= shortened(graph, partial(verdict, extremes), target.byte_product)
+    elsewhere = (tensor for group in groups if not group.is_kernel for tensor in (*group.inputs, *group.members))
+    for tensor in (*graph.inputs.values(), *map(stored, graph.outputs.values()), *elsewhere):
+        narrowed.pop(tensor, None)
+
+    kernels = {group: describe(group, partial(_storage, narrowed), large) for group in groups if group.is_kernel}
+    bodies = {}
+    for group in groups:
+        if group.is_control:
+            count = group.anchor.attrs.get("states", 0) + group.anchor.attrs.get("scanned", 0)
+            bodies[group] = tuple(
+                partition(body, options, target, verdict, list(body.inputs.values())[:count])
+                for body in bodies_of(group.anchor)
+            )
+    return Partition(graph, groups, kernels, bodies, narrowed)

@@ -1,0 +1,53 @@
+"""Size classes: the few ranges of size for which a model is compiled apart, each with schedules that suit it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+OTHER_TYPICAL = 128
+"""Of a free dimension that takes no part in choosing the class, such as the length of a cache or a count from data."""
+LONG = 4096
+"""Beyond this, a sequence is a signal rather than text."""
+
+
+class SizeClass(NamedTuple):
+    """Up to `most` in the product of the free extents, schedules suit a batch of `batch`, each of size `item`."""
+
+    most: float
+    batch: int
+    item: int
+
+
+_BATCHES = (SizeClass(1, 1, 1), SizeClass(8, 4, 1), SizeClass(64, 32, 1), SizeClass(math.inf, 256, 1))
+_SEQUENCES = (SizeClass(1, 1, 1), SizeClass(48, 1, 24), SizeClass(384, 2, 96), SizeClass(math.inf, 8, 128))
+_PICTURES = (
+    SizeClass(1, 1, 1),
+    SizeClass(128**2, 1, 96**2),
+    SizeClass(512**2, 1, 320**2),
+    SizeClass(math.inf, 1, 768**2),
+)
+_SIGNAL = SizeClass(math.inf, 1, 65536)
+
+
+def is_batch(name: str, axis: int, rank: int) -> bool:
+    """A guess, which costs only speed if it is wrong."""
+    name = name.lower()
+    return "batch" in name or (axis == 0 and rank > 1 and not any(each in name for each in ("seq", "time", "len")))
+
+
+def size_class(batch: Sequence[int], others: Sequence[int]) -> SizeClass:
+    """From the free extents of a model's first input. Given formulas, it records the class's bounds as guards."""
+    if len(others) == 1 and others[0] > LONG:
+        return _SIGNAL
+    volume = math.prod([*batch, *others])
+    return next(each for each in (_BATCHES, _SEQUENCES, _PICTURES)[min(len(others), 2)] if _within(volume, each.most))
+
+
+def _within(volume: int, most: float) -> bool:
+    return most == math.inf or volume <= int(most)
+
+
+def typical_extents(chosen: SizeClass, batches: int, others: int) -> tuple[int, int]:
+    """For a free extent that counts the batch, and for any other."""
+    item = chosen.item * (1 if batches else chosen.batch)
+    return round(chosen.batch ** (1 / max(batches, 1))), round(item ** (1 / max(others, 1)))

@@ -1,0 +1,1 @@
+"""Joins the compiler, the tuner and the runtime for a session. Internal."""

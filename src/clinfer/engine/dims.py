@@ -1,0 +1,66 @@
+"""The `dims` option: the ranges of a model's free dimensions."""
+
+import dataclasses
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+from clinfer.errors import InputError, OptionError
+from clinfer.formats.model import Model, TensorInfo
+
+Ranges = dict[str, tuple[int, int]]
+Bound = tuple[str, int, str, int, int]
+"""An input, one of its axes, that dimension's name, and its lowest and highest value."""
+
+
+def free_dims(model: Model) -> list[str]:
+    inputs = (*model.inputs, *model.optional_inputs)
+    return list(dict.fromkeys(extent for info in inputs for extent in info.shape or () if isinstance(extent, str)))
+
+
+def parse_dims(dims: Any, model: Model) -> Ranges:
+    """A number is a range of one."""
+    if dims is None:
+        return {}
+    if not isinstance(dims, Mapping):
+        raise OptionError(f"dims is a dict of a free dimension's name to a number or a pair, not {dims!r}")
+    names, ranges = free_dims(model), {}
+    for name, given in dims.items():
+        if name not in names:
+            raise OptionError(
+                f"the model has no free dimension {name!r}; it has {', '.join(map(repr, names)) or 'none'}"
+            )
+        pair = tuple(given) if isinstance(given, tuple | list) else (given, given)
+        whole = len(pair) == 2 and all(isinstance(each, Integral) and not isinstance(each, bool) for each in pair)
+        if not whole or not 0 <= pair[0] <= pair[1]:
+            raise OptionError(f"dims gives {name!r} a whole number, or the lowest and the highest, not {given!r}")
+        ranges[name] = int(pair[0]), int(pair[1])
+    return ranges
+
+
+def bounds_of(model: Model, ranges: Ranges) -> list[Bound]:
+    return [
+        (info.name, axis, extent, *ranges[extent])
+        for info in (*model.inputs, *model.optional_inputs)
+        for axis, extent in enumerate(info.shape or ())
+        if isinstance(extent, str) and extent in ranges
+    ]
+
+
+def check_bounds(bounds: list[Bound], values: Mapping[str, Any]) -> None:
+    for name, axis, dim, low, high in bounds:
+        if name in values and not low <= (extent := values[name].shape[axis]) <= high:
+            allowed = f"from {low} to {high}" if low < high else f"only {low}"
+            raise InputError(f"the input {name!r} has {extent} for the dimension {dim!r}, and dims allows {allowed}")
+
+
+def pinned(model: Model, ranges: Ranges) -> Model:
+    """With numbers for the dimensions that have only one."""
+    numbers: dict[object, int] = {name: low for name, (low, high) in ranges.items() if low == high}
+
+    def fixed(infos: tuple[TensorInfo, ...]) -> tuple[TensorInfo, ...]:
+        shapes = (info.shape and tuple(numbers.get(extent, extent) for extent in info.shape) for info in infos)
+        return tuple(dataclasses.replace(info, shape=shape) for info, shape in zip(infos, shapes, strict=True))
+
+    inputs, outputs, optional = map(fixed, (model.inputs, model.outputs, model.optional_inputs))
+    return dataclasses.replace(model, inputs=inputs, outputs=outputs, optional_inputs=optional)

@@ -1,0 +1,155 @@
+"""Compiles and loads what a run turns out to need."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Container, Sequence
+from weakref import WeakKeyDictionary
+
+from clinfer.compiler.compiler import Compilation, Compiler
+from clinfer.compiler.describe import Fused
+from clinfer.compiler.options import Options
+from clinfer.compiler.tracing import EntryPoint
+from clinfer.engine.fallback import lacks_resources, smaller_target
+from clinfer.engine.tuning_tasks import tasks_for
+from clinfer.errors import DeviceError, UnsupportedError
+from clinfer.formats.model import Model, Values, unsupported_message
+from clinfer.graph import Layer
+from clinfer.graph.guards import Guards
+from clinfer.kernels import Target
+from clinfer.kernels.chains import PersistentKernel, WorkStealingChain
+from clinfer.opencl import Context
+from clinfer.progress import Progress, silent
+from clinfer.runtime.executor import Executor
+from clinfer.runtime.loading import load
+from clinfer.runtime.recording import Recorder
+from clinfer.runtime.refusals import LaunchRefused
+from clinfer.runtime.resources import Resources
+from clinfer.runtime.runner import Runner
+from clinfer.runtime.slots import Allocate
+from clinfer.tuning import Tuner, TuningResult
+
+MOBILE_FLUSH_PERIOD = 24
+
+log = logging.getLogger("clinfer")
+
+
+class Engine:
+    """A runner together with the compiler that supplies it. Without a context and a target, all runs on the host."""
+
+    def __init__(
+        self,
+        options: Options,
+        context: Context | None = None,
+        target: Target | None = None,
+        tuner: Tuner | None = None,
+        progress: Progress = silent,
+    ) -> None:
+        self.options, self.tuner = options, tuner
+        self.compiler, self.resources = Compiler(options, None), None
+        if context and target:
+            target = dataclasses.replace(target, max_allocation=context.device.max_allocation)
+            self.compiler = Compiler(options, target, _chain_for(context, target))
+            period = MOBILE_FLUSH_PERIOD if target.family == "mobile" else 0
+            self.resources = Resources(
+                context, options.share_scratch, options.reuse_tensors, period, options.check_each_launch, progress
+            )
+        if tuner:
+            self.compiler.stored_schedule = functools.partial(_stored_schedule, tuner)
+        self.tuning_results: list[TuningResult] = []
+        self.compilations: WeakKeyDictionary[Executor, Compilation] = WeakKeyDictionary()
+        self.compiled = 0
+        """The count of executables made so far."""
+        self.runner = Runner(context.queue if context else None)
+        self._announced: set[str] = set()
+
+    def open(self, model: Model) -> EntryPoint:
+        """Where the model's runs begin. Layers that are known to fall back to the host are told of or refused now."""
+        self.check_host_layers([(node.layer, node.reason) for node in model.host_nodes if not node.drives])
+        return self.compiler.entry_point(model)
+
+    def run(
+        self, entry: EntryPoint, values: Values, recorder: Recorder, allocate: Allocate | None = None
+    ) -> Container[str]:
+        """Adds the results to `values`, and names those that the last stage made afresh."""
+        while True:
+            given = dict(values)
+            try:
+                return self.runner.run(self.make, entry, values, recorder, allocate)
+            except LaunchRefused as error:
+                self.runner.clear()
+                self.fall_back(error)
+                values.update(given)
+
+    def compile(self, entry: EntryPoint, values: Values) -> Compilation:
+        tunes = self.tuner is not None and self.tuner.mode == "update"
+        while True:
+            try:
+                return self.compiler.compile(entry, values, self._tune if tunes else None)
+            except DeviceError as error:
+                self.fall_back(error)
+
+    def make(self, entry: EntryPoint, values: Values, compilation: Compilation | None = None) -> Executor:
+        while True:
+            compilation = compilation or self.compile(entry, values)
+            self.check_host_layers(compilation.refused)
+            try:
+                return self.load(compilation)
+            except DeviceError as error:
+                self.fall_back(error)
+                compilation = None
+
+    def load(self, compilation: Compilation) -> Executor:
+        executor = load(compilation.executable, self.resources)
+        self.compilations[executor] = compilation
+        self.compiled += 1
+        log.debug("compiled %d kernels as %d launches", len(compilation.scheduled), executor.launch_count)
+        return executor
+
+    def _tune(self, kernels: Sequence[Fused], guards: Guards) -> None:
+        assert self.tuner and self.resources
+        with guards.scratch().active():
+            self.tuning_results += self.tuner.tune(tasks_for(kernels, self.compiler, self.resources, guards.values))
+
+    def fall_back(self, error: DeviceError) -> None:
+        """From now on, executables keep below the limit that the error showed. Any other error is raised again."""
+        compiler = self.compiler
+        if compiler.target is None or self.resources is None:
+            raise error
+        smaller = smaller_target(compiler.target, error)
+        if isinstance(compiler.chain, PersistentKernel) and lacks_resources(error):
+            compiler.chain = None
+        elif smaller != compiler.target:
+            compiler.target = smaller
+            compiler.chain = compiler.chain and dataclasses.replace(compiler.chain, target=smaller)
+        else:
+            raise error
+        log.info("compiling again with smaller kernels: %s", error)
+
+    def check_host_layers(self, refused: Sequence[tuple[Layer, str]]) -> None:
+        if not refused or self.resources is None:
+            return
+        if not self.options.backends.fallback:
+            raise UnsupportedError(
+                unsupported_message(refused) + "\nAdd 'reference' to the back ends to run them on the host."
+            )
+        news = {layer.operator: reason for layer, reason in refused if layer.operator not in self._announced}
+        if news:
+            self._announced.update(news)
+            log.warning("running on the host: %s", "; ".join(f"{name} ({reason})" for name, reason in news.items()))
+
+    def release(self) -> None:
+        self.runner.clear()
+        if self.resources:
+            self.resources.release()
+
+
+def _stored_schedule(tuner: Tuner, key: str, usable: Callable[[str], object]) -> str | None:
+    choice = tuner.lookup(key, lambda choice: bool(usable(choice.schedule)))
+    return choice.schedule if choice else None
+
+
+def _chain_for(context: Context, target: Target) -> PersistentKernel | WorkStealingChain | None:
+    if not target.chains:
+        return None
+    return WorkStealingChain(target) if context.device.kind == "cpu" else PersistentKernel(target)

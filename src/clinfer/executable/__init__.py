@@ -1,0 +1,38 @@
+"""What the compiler makes and the runtime runs: plain values, with no handle of a device in them. Internal."""
+
+from clinfer.executable.commands import (
+    Branch,
+    Chain,
+    Command,
+    Dispatch,
+    Evaluate,
+    KernelSource,
+    Operand,
+    Repeat,
+    Work,
+    each_command,
+)
+from clinfer.executable.executable import Executable, Formulas, HostStep
+from clinfer.executable.signature import Signature
+from clinfer.executable.storage import HostArray, Scratch, Storage, Weights
+
+__all__ = [
+    "Branch",
+    "Chain",
+    "Command",
+    "Dispatch",
+    "Evaluate",
+    "Executable",
+    "Formulas",
+    "HostArray",
+    "HostStep",
+    "KernelSource",
+    "Operand",
+    "Repeat",
+    "Scratch",
+    "Signature",
+    "Storage",
+    "Weights",
+    "Work",
+    "each_command",
+]

@@ -1,0 +1,94 @@
+"""The values for which an executable is right, and how its dimensions are read from them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from clinfer.graph import Array, Layer, Shape
+from clinfer.graph.dims import Dim, formula, value_of
+from clinfer.graph.guards import Guard
+
+LARGEST_DIM = 2**30
+
+Matcher = Callable[[Mapping[str, Any]], tuple[int, ...] | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """Each extent or element is a number that it must equal, or a free dimension that it gives the value of."""
+
+    shapes: Mapping[str, Shape]
+    numbers: Mapping[str, tuple[Any, ...]]
+    """The elements of the arrays from which dimensions are read."""
+    contents: Mapping[str, bytes]
+    """Of the arrays that were built into the executable."""
+    guards: tuple[Guard, ...]
+    names: Mapping[Dim, str]
+    """Of the free dimensions."""
+    pins: Mapping[str, tuple[Layer, ...]]
+    """The dimensions that had to be fixed, by name, each with the layers that needed it."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The values that must be on the host."""
+        return (*self.numbers, *self.contents)
+
+    def matcher(self, formulas: Sequence[int]) -> Matcher:
+        """A function from the named values to the values of the formulas, or to None if they fail a guard.
+
+        It is generated, so that a new shape costs only arithmetic. No name from the model is in its text.
+        """
+        known: dict[str, object] = {"np": np}
+
+        def named(value: object) -> str:
+            known[f"k{len(known)}"] = value
+            return f"k{len(known) - 1}"
+
+        lines, bound = ["def match(values):"], set()
+
+        def unpack(source: str, pattern: Sequence[Any]) -> Iterator[str]:
+            yield f" given = {source}"
+            yield f" if len(given) != {len(pattern)}: return None"
+            for at, wanted in enumerate(pattern):
+                if not isinstance(wanted, Dim) or wanted in bound:
+                    text = formula(wanted) if isinstance(wanted, int | Dim) else named(wanted)
+                    yield f" if given[{at}] != {text}: return None"
+                else:
+                    bound.add(wanted)
+                    yield f" if not 1 <= given[{at}] <= {LARGEST_DIM} or given[{at}] % 1: return None"
+                    yield f" {wanted.text} = int(given[{at}])"
+
+        for name, shape in self.shapes.items():
+            source = f"values[{named(name)}].shape"
+            if all(isinstance(each, int) or each in bound for each in shape):
+                lines.append(f" if {source} != ({''.join(f'{formula(each)}, ' for each in shape)}): return None")
+            else:
+                lines += unpack(source, shape)
+        for name, elements in self.numbers.items():
+            lines += unpack(f"np.ravel(values[{named(name)}]).tolist()", elements)
+        for name, contents in self.contents.items():
+            lines.append(f" if np.asarray(values[{named(name)}]).tobytes() != {named(contents)}: return None")
+        lines += [f" if not {formula(size)} {relation} 0: return None" for size, relation in self.guards]
+        lines.append(f" return ({''.join(f'{formula(each)}, ' for each in formulas)})")
+        exec("\n".join(lines), known)
+        match: Any = known["match"]
+        return match  # type: ignore[no-any-return]
+
+    def covers(self, shapes: Mapping[str, Sequence[int | Array]], count: int) -> Array:
+        """Which of many sets of shapes pass the guards. Dimensions that are read from data are taken to pass."""
+        passing, values = np.ones(count, bool), {}
+        for name, shape in self.shapes.items():
+            for wanted, given in zip(shape, shapes.get(name, shape), strict=True):
+                if isinstance(wanted, Dim) and wanted.text not in values:
+                    values[wanted.text] = np.maximum(given, 1).astype(float)  # Products may be beyond 64 bits.
+                passing &= value_of(wanted, values) == given
+        with np.errstate(all="ignore"):
+            for size, relation in self.guards:
+                try:
+                    value = value_of(size, values)
+                except KeyError:
+                    continue
+                passing &= value >= 0 if relation == ">=" else (value == 0) == (relation == "==")
+        return passing

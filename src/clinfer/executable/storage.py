@@ -1,0 +1,35 @@
+"""The buffers of an executable. Sizes are in bytes, and may be formulas of its dimensions."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from clinfer.graph import Array
+
+ALIGNMENT = 128
+"""Of buffers in the arena: the widest vector's, and a GPU's cache line."""
+
+
+class Scratch(NamedTuple):
+    """Room in the arena, from the command that first uses it to the last. `owner` says what it holds, for errors."""
+
+    nbytes: int
+    first: int
+    last: int
+    owner: str
+
+
+class Weights(NamedTuple):
+    """A constant, as a kernel wants it. Those with one `key` are the same, in any executable of the model."""
+
+    key: Hashable
+    nbytes: int
+    read: Callable[[], Array]
+    image: tuple[int, int] | None = None
+    """The width and height, if it is an image of four channels."""
+
+
+class HostArray(NamedTuple):
+    """An array that no kernel touches."""
+
+
+Storage = Scratch | Weights | HostArray

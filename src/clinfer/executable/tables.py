@@ -1,0 +1,35 @@
+"""The tables from which chains take their sizes and operands. Generated code reads them, and the runtime fills them."""
+
+from clinfer.executable.commands import Dispatch, Operand
+
+# A CPU's table holds 64-bit numbers. Each counter has a cache line of its own.
+LINE = 16
+POSTED, BASE, ROWS, ROUND, WIDTH, ENTRY, ECHO, FAULT = range(8)
+"""The links that the leader has opened so far; the first of the present batch; its first row and count of rows, as the
+two halves of a number; its first round; the cells in a row; the address of `lead`; the sum of what `lead` was
+given when it had no link to run; the link that met a fault."""
+DONE, TICKETS = LINE, 2 * LINE
+KIND, GROUPS, NUMBER, ARGUMENTS = range(4)
+"""The columns of a link's row. The arguments are an address for each operand, then the sizes. An address that moves
+from round to round is followed by its mask and stride."""
+WORKERS_KERNEL = "help_chain"
+
+# A GPU's table holds 32-bit numbers: for each link its work-groups, its sizes, and where each operand that is no weight
+# lies in the arena. A place that moves is followed by its mask and stride.
+UNIT = 16
+"""Of places and strides in a GPU's table, in bytes."""
+PERSISTENT_KERNEL = "run_chain"
+STALLED = -1
+"""What a persistent kernel writes to `fault` when a work-group has waited in vain."""
+
+
+def first_row(threads: int) -> int:
+    return TICKETS + threads * LINE
+
+
+def cells_of(operand: Operand) -> int:
+    return 3 if operand.mask else 1
+
+
+def row_width(link: Dispatch) -> int:
+    return ARGUMENTS + sum(map(cells_of, link.operands)) + len(link.sizes)

@@ -1,0 +1,106 @@
+"""Loops and branches. Their bodies are traced by the builder of the graph around them, and then cut out of it."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from clinfer.graph.builder import Builder
+from clinfer.graph.dims import same
+from clinfer.graph.operators.base import require
+from clinfer.graph.operators.control import row_length
+from clinfer.graph.tensor import Graph, Tensor, ancestry
+
+Body = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+"""From the states and one step of each scanned tensor, to the next states and one step of each stacked result."""
+
+
+def loop(
+    b: Builder,
+    count: int,
+    states: Sequence[Tensor],
+    scanned: Sequence[Tensor],
+    body: Body,
+    backwards: bool = False,
+    conditional: bool = False,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The last states and the stacked results. Steps lie along the first axis, and states keep their shapes.
+
+    The body may read any tensor. What in it depends on neither states nor steps is computed once, before the loop.
+    If `conditional`, the first state is one bool that ends the loop when false; later steps of results are undefined.
+    """
+    layers = b.layers
+    require(all(each.shape[:1] == (count,) for each in scanned), "its scanned inputs are not all {} long", count)
+    carried = [b.input(each.shape, each.dtype) if each.size else each for each in states]
+    steps = [b.input(each.shape[1:], each.dtype) for each in scanned]
+    following, results = body(
+        list(carried), [each if each.size else b.full(each.shape, 0, each.dtype) for each in steps]
+    )
+    b.layers = layers
+    require(len(following) == len(states), "its body yields {} states, not {}", len(following), len(states))
+    pairs = zip(states, following, strict=True)
+    require(all(old.size or old.shape == new.shape for old, new in pairs), "a state of its loop changes shape")
+    last, stacked = list(states), [b.full((count, *each.shape), 0, each.dtype) for each in results]
+    kept = [at for at, each in enumerate(states) if each.size]
+    filled = [at for at, each in enumerate(results) if each.size]
+    if count == 0 or not (kept or filled):
+        return last, stacked
+
+    outputs = [*(following[at] for at in kept), *(results[at] for at in filled)]
+    nodes = ancestry(outputs)
+    used = [at for at, each in enumerate(steps) if each in set(nodes)]
+    variables = [*(carried[at] for at in kept), *(steps[at] for at in used)]
+    inside = set(variables)
+    for node in nodes:
+        if not inside.isdisjoint(node.inputs):
+            inside.add(node)
+    captured = _captured([outputs], inside)
+    operands = [*(states[at] for at in kept), *(_as_rows(b, scanned[at]) for at in used), *captured]
+    graph = _cut_out([*variables, *captured], outputs, inside)
+    attrs = {"states": len(kept), "scanned": len(used), "backwards": backwards, "conditional": conditional}
+    control = b.node("loop", operands or [b.constant(0)], body=graph, count=count, **attrs)
+    for index, at in enumerate(kept):
+        last[at] = b.node("result", [control], index=index)
+    for index, at in enumerate(filled, len(kept)):
+        rows = b.slice_axis(b.node("result", [control], index=index), 1, 0, results[at].size)
+        stacked[at] = b.reshape(rows, stacked[at].shape)
+    return last, stacked
+
+
+def branch(
+    b: Builder, condition: Tensor, then: Callable[[], Sequence[Tensor]], otherwise: Callable[[], Sequence[Tensor]]
+) -> list[Tensor]:
+    """What one of two bodies yields. Both must yield the same shapes and types, none of them empty."""
+    layers, before = b.layers, b.made()
+    sides = [list(then()), list(otherwise())]
+    b.layers = layers
+    require(len(sides[0]) == len(sides[1]), "its branches yield {} and {} results", *map(len, sides))
+    require(all(each.size for side in sides for each in side), "a branch yields an empty tensor")
+    inside = b.made() - before
+    captured = _captured(sides, inside)
+    bodies = tuple(_cut_out(captured, side, inside) for side in sides)
+    control = b.node("branch", [b.cast(b.reshape(condition, ()), bool), *captured], bodies=bodies)
+    return [b.node("result", [control], index=index) for index in range(len(sides[0]))]
+
+
+def _as_rows(b: Builder, x: Tensor) -> Tensor:
+    rows = b.reshape(x, (x.shape[0], x.size // x.shape[0]))
+    missing = row_length(rows.shape[1]) - rows.shape[1]
+    return rows if same(missing, 0) else b.pad(rows, [(0, 0), (0, missing)])
+
+
+def _captured(sides: Sequence[Sequence[Tensor]], inside: Collection[Tensor]) -> list[Tensor]:
+    """The computed tensors from outside that bodies with these outputs read."""
+    outputs = [each for side in sides for each in side]
+    read = (source for node in ancestry(outputs, inside) if node in inside for source in node.inputs)
+    return [each for each in dict.fromkeys([*read, *outputs]) if each not in inside and each.constant is None]
+
+
+def _cut_out(arguments: Sequence[Tensor], outputs: Sequence[Tensor], inside: Collection[Tensor]) -> Graph:
+    """A graph of its own for the nodes inside, whose inputs stand for the arguments."""
+    new = {each: Tensor("input", (), {}, each.shape, each.dtype) for each in arguments}
+    for node in ancestry(outputs, inside):
+        if node.inputs and node not in new:
+            inputs = tuple(new.get(each, each) for each in node.inputs)
+            new[node] = Tensor(node.op, inputs, node.attrs, node.shape, node.dtype, node.layers)
+    return Graph(
+        {str(at): new[each] for at, each in enumerate(arguments)},
+        {str(at): new.get(each, each) for at, each in enumerate(outputs)},
+    )

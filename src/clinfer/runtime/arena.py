@@ -1,0 +1,69 @@
+"""An executable's scratch memory, laid out for a capacity that doubles."""
+
+from collections.abc import Callable, Sequence
+
+from clinfer.errors import DeviceError
+from clinfer.executable import Scratch, Storage
+from clinfer.executable.memory_plan import MemoryPlan, plan_scratch
+from clinfer.graph.dims import Dim
+from clinfer.opencl import Buffer
+from clinfer.runtime.resources import Resources
+
+
+class Arena:
+    """The first shape gets just what it needs. A later one moves the tensors only if it outgrows some tensor's room."""
+
+    def __init__(self, buffers: Sequence[Storage], resources: Resources) -> None:
+        self._buffers, self._resources = buffers, resources
+        self.formulas: list[int] = list(
+            {each.nbytes: None for each in buffers if isinstance(each, Scratch) and isinstance(each.nbytes, Dim)}
+        )
+        self._capacity: list[int] = []
+        self.plan: MemoryPlan[int] | None = None
+        self.memory: list[Buffer] = []
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether another executable has outgrown the memory that they share."""
+        for buffer in self.memory:  # noqa: SIM110 - a generator is slow, and this is on every run.
+            if buffer.released:
+                return True
+        return False
+
+    def fit(self, value_of: Callable[[int], int]) -> bool:
+        """Makes room for a shape, and tells whether anything has moved."""
+        needed, old = list(map(value_of, self.formulas)), self._capacity
+        if self.plan and all(map(int.__le__, needed, old)):
+            if not self.is_lost:
+                return False
+            self.memory = self._resources.scratch(self.plan.buffers)
+            return True
+        if self.plan:
+            # Those that are over half full double too, or each would soon move them all again.
+            grown = [max(now, 2 * had) if 2 * now > had else had for now, had in zip(needed, old, strict=True)]
+            try:
+                self._lay_out(grown)
+                return True
+            except DeviceError:
+                pass
+        self._lay_out(needed)
+        return True
+
+    def _lay_out(self, capacity: list[int]) -> None:
+        resources, room = self._resources, dict(zip(self.formulas, capacity, strict=True))
+        limit = resources.context.device.max_allocation
+        self.plan, self.memory = None, []
+        for each in self._buffers:
+            if isinstance(each, Scratch) and (nbytes := room.get(each.nbytes, each.nbytes)) > limit:
+                raise DeviceError(
+                    f"{each.owner} needs {nbytes:,} bytes, and the device allows {limit:,} in one buffer: "
+                    "use a smaller batch"
+                )
+        plan = plan_scratch(self._buffers, lambda nbytes: room.get(nbytes, nbytes), resources.reuse_tensors, limit)
+        self.memory, self._capacity = resources.scratch(plan.buffers), capacity
+        self.plan = plan
+
+    def locate(self, buffer: int) -> tuple[int, int]:
+        """Which of `memory` holds one of the executable's buffers, and at what offset."""
+        assert self.plan
+        return self.plan.locate(buffer)

@@ -1,0 +1,177 @@
+"""Runs an executable on a CPU with no queue and no transfers: kernels read the caller's arrays where they lie."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from clinfer.executable import Chain, Executable, Operand, Scratch, Weights, each_command, tables
+from clinfer.graph import Array
+from clinfer.opencl import DeviceArray, Launch
+from clinfer.opencl.quirks.in_process import address_of, bytes_of, function_at
+from clinfer.opencl.quirks.quirk import CheckFailed
+from clinfer.runtime.arena import Arena
+from clinfer.runtime.executor import Executor, Numbers, Stretch
+from clinfer.runtime.recording import Recorder
+from clinfer.runtime.resources import Resources
+from clinfer.runtime.slots import Allocate
+from clinfer.runtime.table import Table
+from clinfer.runtime.transfers import downloaded
+
+
+class InProcessExecutor(Executor):
+    """An executor that calls the compiled code of a work-stealing chain itself. All its kernels are in one program."""
+
+    def __init__(self, executable: Executable, resources: Resources) -> None:
+        super().__init__(executable)
+        self._queue, self._workers = resources.context.queue, resources.workers
+        self._threads = resources.context.device.compute_units
+        self.arena = Arena(executable.buffers, resources)
+        chains = [each for each in each_command(executable.commands) if isinstance(each, Chain)]
+        (program,) = resources.build([chains[0].source])
+        used = (operand.buffer for each in executable.dispatches() for operand in each.operands)
+        buffers = ((number, executable.buffers[number]) for number in dict.fromkeys(used))
+        self._weights: dict[int, Any] = {n: resources.weights(each) for n, each in buffers if isinstance(each, Weights)}
+        self._fill_in(chains)
+
+        self._buffer = resources.context.upload(np.zeros(self._first + len(self._table), np.int64))
+        kernel = program.kernel(tables.WORKERS_KERNEL)
+        memory = bytes_of(self._queue, self._buffer)
+        self._queue.dispatch(kernel.bind(self._buffer, self._workers.wanted, np.uint64(0)), (1,), (1,))
+        self._queue.wait()
+        self._array, self._cells, self._address = memory.view(np.int64), memory.data.cast("q"), address_of(memory)
+        self._cells[tables.WIDTH] = self._width
+        self._lead = function_at(self._cells[tables.ENTRY], 5)
+        self._lead(self._address, self._workers.local_memory, 1, 2, 0)
+        if self._cells[tables.ECHO] != self._address + self._workers.local_memory + 3:
+            raise CheckFailed("the driver's compiled code does not take the host's arguments")
+        self._call = self._workers.new_call()
+        kernel.bind(self._buffer, self._workers.wanted, np.uint64(self._call))
+        self._helpers = Launch(kernel, (self._threads - 1,), (1,)) if self._threads > 1 else None
+
+    def _fill_in(self, chains: list[Chain]) -> None:
+        """One row for each link."""
+        self._table = table = Table(self._places)
+        self._first = tables.first_row(self._threads)
+        self._width = max(tables.row_width(link) for chain in chains for link in chain.links)
+        self._rows: list[int] = []
+        """For each stretch, its first row and its count of rows, as `lead` takes them."""
+        readers: dict[int, list[tuple[int, Operand]]] = {each.buffer: [] for each in self.executable.inputs.values()}
+        for chain in chains:
+            self._rows.append(len(table) // self._width << 32 | len(chain.links))
+            for link, kind in zip(chain.links, chain.kinds, strict=True):
+                for size in (kind, link.groups, link.number):
+                    table.add(size)
+                for operand in link.operands:
+                    readers.get(operand.buffer, []).append((self._first + len(table), operand))
+                    table.add(operand.offset, operand.buffer)
+                    for size in (operand.mask, operand.stride) if operand.mask else ():
+                        table.add(size)
+                for size in (*link.sizes, *[0] * (self._width - tables.row_width(link))):
+                    table.add(size)
+        self._readers = readers
+        """The cells that hold an address inside each input."""
+
+    def _resize(self) -> None:
+        if self.arena.fit(self.value) or not self._is_placed:
+            self._is_placed = False
+            # An arena that another executable has outgrown must be free to go.
+            self._memory = [bytes_of(self._queue, each, keep_alive=False) for each in self.arena.memory]
+            starts = {number: self._workers.address(each) for number, each in self._weights.items()}
+            addresses = [address_of(each) for each in self._memory]
+            for number in set(self._table.buffers.values()) - starts.keys():
+                which, offset = self.arena.locate(number)
+                starts[number] = addresses[which] + offset
+            self._table.place(starts)
+            self._queue.wait()
+            self._is_placed = True
+        cells = self._table.filled(self._numbers)
+        self._array[self._first :] = cells
+        self._is_shared = self._helpers is not None and cells[tables.GROUPS :: self._width].max() > 1
+        self._inputs = [
+            (name, each, [(at, self.value(reader.offset)) for at, reader in self._readers[each.buffer]])
+            for name, each in self.executable.inputs.items()
+        ]
+        self._results = [
+            (name, output, self._view(output, 0) if isinstance(output, Operand) and self._is_computed(output) else None)
+            for name, output in self.executable.outputs.items()
+        ]
+
+    _is_placed = False
+
+    def _is_computed(self, operand: Operand) -> bool:
+        return isinstance(self.executable.buffers[operand.buffer], Scratch) and operand.buffer not in self._readers
+
+    def run(
+        self, values: Mapping[str, Any], numbers: Numbers, recorder: Recorder, allocate: Allocate | None = None
+    ) -> dict[str, Any]:
+        queue, cells = self._queue, self._cells
+        queue.wait()
+        if numbers is not self._bound or self.arena.is_lost:
+            self.bind(numbers)
+        _held = [buffer.handle for buffer in self.arena.memory]  # Another thread might close the context.
+        self._recorder, self._depth, self._arrays = recorder, 0, {}
+        try:
+            recorder.mark()
+            for name, operand, readers in self._inputs:
+                array = values[name]
+                if type(array) is not np.ndarray or array.dtype != operand.dtype or not array.flags.c_contiguous:
+                    array = np.array(downloaded(queue, array), operand.dtype, order="C")
+                self._arrays[operand.buffer] = array = array if array.flags.aligned else array.copy()
+                address = address_of(array)
+                for at, offset in readers:
+                    cells[at] = address + offset
+            recorder.mark("upload")
+            self._execute(self._program, 0)
+            recorder.mark()
+            outputs: dict[str, Any] = {}
+            for name, output, view in self._results:
+                if view is None:
+                    outputs[name] = self._copied(output)
+                elif allocate:
+                    outputs[name] = DeviceArray(allocate(view.nbytes), view.shape, view.dtype)
+                    queue.write(outputs[name].buffer, view)
+                else:
+                    outputs[name] = view.copy()
+            recorder.mark("download")
+            return outputs
+        finally:
+            self._arrays = {}
+
+    def launch_again(self, recorder: Recorder) -> None:
+        """The first stretch once more, on the arrays of the last run, which the caller must have kept."""
+        self._recorder = recorder
+        self._launch(self.stretches[0], 0, 1)
+
+    def _launch(self, stretch: Stretch, first_round: int, rounds: int) -> None:
+        cells, rows, local_memory = self._cells, self._rows[stretch.number], self._workers.local_memory
+        cells[tables.FAULT] = 0
+        if self._is_shared and self._helpers:
+            self._workers.wake(self._call, self._helpers)
+        if not self._recorder.times_kernels:
+            self._lead(self._address, local_memory, rows, first_round, len(stretch.dispatches) * rounds)
+        else:
+            times = [time.perf_counter_ns()]
+            for turn in range(first_round, first_round + rounds):
+                for row in range(rows >> 32, (rows >> 32) + len(stretch.dispatches)):
+                    self._lead(self._address, local_memory, row << 32 | 1, turn, 1)
+                    times.append(time.perf_counter_ns())
+            self._recorder.timed(stretch.dispatches * rounds, self.dims, times)
+        if cells[tables.FAULT]:
+            raise self._out_of_range(cells[tables.FAULT])
+
+    def _view(self, operand: Operand, turn: int) -> Array:
+        if operand.buffer in self._readers:
+            memory, start = self._arrays[operand.buffer].reshape(-1).view(np.uint8), 0
+        else:
+            which, start = self.arena.locate(operand.buffer)
+            memory = self._memory[which]
+        return np.ndarray(self.shape(operand), operand.dtype, memory, start + self.offset(operand, turn))
+
+    def _read_scratch(self, operand: Operand, turn: int) -> Array:
+        view = self._view(operand, turn)
+        return view if operand.buffer in self._readers else view.copy()
+
+    def _write_scratch(self, operand: Operand, array: Array, turn: int) -> None:
+        self._view(operand, turn)[...] = array

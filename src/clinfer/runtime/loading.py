@@ -1,0 +1,34 @@
+"""Chooses how an executable runs on a device."""
+
+import logging
+
+from clinfer.executable import Chain, Executable, each_command
+from clinfer.opencl import BuildError
+from clinfer.opencl.quirks.quirk import CheckFailed
+from clinfer.runtime.executor import Executor
+from clinfer.runtime.in_process import InProcessExecutor
+from clinfer.runtime.queued import QueueExecutor
+from clinfer.runtime.resources import Resources
+
+log = logging.getLogger("clinfer")
+
+
+def load(executable: Executable, resources: Resources | None) -> Executor:
+    """Builds its programs and uploads its weights. Chains are given up if one fails where single launches do not."""
+    if resources is None:
+        return Executor(executable)
+    chain = next((each for each in each_command(executable.commands) if isinstance(each, Chain)), None)
+    if chain is None or not resources.chains:
+        return QueueExecutor(executable, resources)
+    try:
+        return (InProcessExecutor if chain.kinds else QueueExecutor)(executable, resources)
+    except (BuildError, CheckFailed) as error:
+        failure = error
+    resources.chains = False
+    try:
+        executor = QueueExecutor(executable, resources)
+    except BaseException:
+        resources.chains = True
+        raise
+    log.warning("launching kernels singly, as their chain failed: %s", failure)
+    return executor

@@ -1,0 +1,97 @@
+"""What the executables of one session share on its device."""
+
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from clinfer.executable import Weights
+from clinfer.opencl import Buffer, Context, Device, Image, Program
+from clinfer.progress import Progress, silent
+from clinfer.runtime.transfers import Transfers
+from clinfer.runtime.workers import WorkerPool
+
+
+def build_options(device: Device) -> str:
+    """GPUs divide approximately unless told otherwise, which would move values across rounding steps."""
+    return "-cl-fp32-correctly-rounded-divide-sqrt" if device.correctly_rounded_division else ""
+
+
+class Resources:
+    """Weights, scratch memory, the fault flag and the means of transfer. Executables take turns with them."""
+
+    def __init__(
+        self,
+        context: Context,
+        share_scratch: bool = True,
+        reuse_tensors: bool = True,
+        flush_period: int = 0,
+        check_each_launch: bool = True,
+        progress: Progress = silent,
+    ) -> None:
+        self.context, self.reuse_tensors, self.flush_period = context, reuse_tensors, flush_period
+        self.check_each_launch = check_each_launch
+        self.transfers = Transfers(context)
+        self.fault = context.upload(np.zeros(1, np.int32))
+        self.fault_may_be_set = False
+        self.counter = context.upload(np.zeros(1, np.uint32))
+        """Of a persistent kernel's barrier."""
+        self.chains = True
+        """False once a chain has failed or stalled: its links are then launched singly."""
+        self._share_scratch, self._progress = share_scratch, progress
+        self._scratch: dict[int, Buffer] = {}
+        self._weights: WeakValueDictionary[object, Buffer | Image] = WeakValueDictionary()
+        self._workers: WorkerPool | None = None
+        self._parent: Resources | None = None
+
+    @property
+    def workers(self) -> WorkerPool:
+        if self._parent:
+            return self._parent.workers
+        self._workers = self._workers or WorkerPool(self.context)
+        return self._workers
+
+    def sibling(self) -> "Resources":
+        """Memory of its own on the same device, for trying kernels out. The worker threads stay these."""
+        sibling = Resources(self.context)
+        sibling._parent = self
+        return sibling
+
+    def build(self, sources: Sequence[str]) -> list[Program]:
+        return self.context.programs(sources, build_options(self.context.device), progress=self._progress)
+
+    def weights(self, weights: Weights) -> Buffer | Image:
+        """They stay on the device for as long as some executable holds them."""
+        memory = self._weights.get(weights.key)
+        if memory is None:
+            array = weights.read()
+            if weights.image:
+                memory = self.context.image(*weights.image, 4, array.dtype)
+                self.context.queue.write(memory, np.resize(array, memory.shape))
+            else:
+                memory = self.context.upload(array)
+            self._weights[weights.key] = memory
+        return memory
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(memory.nbytes for memory in self._weights.values())
+
+    def scratch(self, sizes: Sequence[int]) -> list[Buffer]:
+        """Buffers of at least these sizes. One that is outgrown is released, and executables then bind again."""
+        if not self._share_scratch:
+            return [self.context.buffer(nbytes) for nbytes in sizes]
+        for number, nbytes in enumerate(sizes):
+            held = self._scratch.get(number)
+            if held is not None and held.nbytes < nbytes:
+                held.release()
+            if held is None or held.released:
+                self._scratch[number] = self.context.buffer(nbytes)
+        return [self._scratch[number] for number in range(len(sizes))]
+
+    def release(self) -> None:
+        if self._workers:
+            self._workers.release()
+        self.transfers.release()
+        for memory in (self.fault, self.counter, *self._scratch.values(), *self._weights.values()):
+            memory.release()

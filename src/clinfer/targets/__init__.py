@@ -1,0 +1,1 @@
+"""What the compiler may assume of each kind of device. Internal."""
