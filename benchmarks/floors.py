@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 
+from clinfer.runtime.blueprint import draw_up
 from models import MODELS
 from report import print_table
 
-from clinfer.backends.names import parse_backends
+from clinfer.compiler.backends import parse_backends
+from clinfer.compiler.options import Options
 from clinfer.formats import load_model
 from clinfer.kernels import Target
-from clinfer.runtime.blueprint import draw_up
-from clinfer.compiler.options import Options
 
 H100 = Target("nvidia", compute_units=132, max_group_size=512, local_memory=200 << 10, lanes=4)
 FLOPS = {"fp32": 67e12, "fp16": 647e12}

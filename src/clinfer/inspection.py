@@ -25,7 +25,7 @@ _HOST_DRIVES = "what follows depends on its data"
 
 
 @dataclass(frozen=True)
-class Step:
+class InspectedStep:
     """A kernel, or work on the host. The first layer is the one that a kernel is built around."""
 
     backend: str
@@ -39,7 +39,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUse:
     """Bytes on the device. For a model of several stages, activations are those of the largest."""
 
     weights: int
@@ -61,10 +61,10 @@ class Inspection:
     """What a session would run, in what memory."""
 
     format: str
-    steps: tuple[Step, ...]
+    steps: tuple[InspectedStep, ...]
     folded: tuple[Layer, ...]
     """The layers that no step runs: constants, shape arithmetic, views, and branches that these inputs do not take."""
-    memory: Memory
+    memory: MemoryUse
     launches: int | None
     """Of all the kernels, once the short ones are joined. None unless asked for."""
     pins: tuple[Pin, ...] = ()
@@ -91,7 +91,7 @@ class _Survey:
     """Describes each stage that a run reaches. Where the next depends on data, NumPy computes that."""
 
     def __init__(self, engine: Engine, entry: EntryPoint) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[InspectedStep] = []
         self.compilations: list[Compilation] = []
         self._engine, self._last = engine, entry
         self._seen: set[Part] = set()
@@ -110,7 +110,7 @@ class _Survey:
         stage, backends, dims = compilation.stage, self._engine.options.backends, compilation.guards.values
         if compilation.partition is None:
             layers = dict.fromkeys(layer for node in stage.graph.nodes for layer in node.layers)
-            self.steps += [Step("reference", (layer,), reason=_HOST_FIRST) for layer in layers]
+            self.steps += [InspectedStep("reference", (layer,), reason=_HOST_FIRST) for layer in layers]
         else:
             if compilation.refused and not backends.fallback:
                 raise UnsupportedError(unsupported_message(compilation.refused))
@@ -120,24 +120,24 @@ class _Survey:
                     work = command.work
                     kernel = (work.schedule, work.tuned, command.kernel.source)
                     self.steps.append(
-                        Step(str(backends.device), work.layers, value_of(work.shape, dims), None, *kernel)
+                        InspectedStep(str(backends.device), work.layers, value_of(work.shape, dims), None, *kernel)
                     )
                 elif isinstance(command, Evaluate):
                     shape = value_of(command.results[0].shape, dims)
-                    self.steps.append(Step("reference", command.layers, shape, command.reason))
+                    self.steps.append(InspectedStep("reference", command.layers, shape, command.reason))
         if stage.host_layer:
             backend = "reference" if stage.fallback else "host"
-            self.steps.append(Step(backend, (stage.host_layer,), reason=stage.fallback or _HOST_DRIVES))
+            self.steps.append(InspectedStep(backend, (stage.host_layer,), reason=stage.fallback or _HOST_DRIVES))
 
 
-def _memory(compilations: list[Compilation], engine: Engine) -> Memory:
+def _memory(compilations: list[Compilation], engine: Engine) -> MemoryUse:
     weights: dict[object, int] = {}
-    largest = Memory(0, 0, 0, 0)
+    largest = MemoryUse(0, 0, 0, 0)
     for compilation in compilations:
         executable, dims = compilation.executable, compilation.guards.values
         used = (executable.buffers[x.buffer] for each in executable.dispatches() for x in each.operands)
         weights |= {each.key: each.nbytes for each in used if isinstance(each, Weights)}
         plan = plan_scratch(executable.buffers, functools.partial(value_of, values=dims), engine.options.reuse_tensors)
         every = sum(value_of(each.nbytes, dims) for each in executable.buffers if isinstance(each, Scratch))
-        largest = max(largest, Memory(0, plan.nbytes, plan.peak_live_bytes, every), key=lambda each: each.arena)
+        largest = max(largest, MemoryUse(0, plan.nbytes, plan.peak_live_bytes, every), key=lambda each: each.arena)
     return replace(largest, weights=sum(weights.values()))

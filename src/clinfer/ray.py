@@ -9,7 +9,7 @@ import numpy as np
 import ray
 from filelock import FileLock
 
-from clinfer.backends.names import parse_backends
+from clinfer.compiler.backends import parse_backends
 from clinfer.errors import InputError, OptionError
 from clinfer.formats import ModelSource
 from clinfer.gpus import best_drivers_gpus, numbered_gpu

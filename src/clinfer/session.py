@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from clinfer.backends.names import parse_backends
+from clinfer.compiler.backends import parse_backends
 from clinfer.compiler.options import Options
 from clinfer.compiler.tracing import EntryPoint
 from clinfer.engine.dims import bounds_of, check_bounds, parse_dims, pinned

@@ -6,12 +6,12 @@ import re
 from types import SimpleNamespace
 
 import numpy as np
+from clinfer.runtime.binding import Place, bind
 
-from clinfer.backends.fusion import stored
-from clinfer.diagnosis.rig import Rig
+from clinfer.compiler.fusion import stored
+from clinfer.diagnosis.fixture import Fixture
 from clinfer.errors import InputError
 from clinfer.opencl import Image
-from clinfer.runtime.binding import Place, bind
 
 # Oclgrind reports no read outside an image, so a buffer stands in for it.
 _TEXEL = """
@@ -43,19 +43,19 @@ def _without_swizzles(source):
     return re.sub(r"(const \w+) (\w+) = (\w+)\.hi;", r"\1 \2 = ((\1*)&\3)[1];", source)
 
 
-class ExactRig(Rig):
+class ExactFixture(Fixture):
     """Nothing is written to a buffer but by an upload or a kernel, so the rest counts as uninitialised.
 
     It needs a context of its own.
     """
 
-    def __init__(self, context, way):
-        super().__init__(context, way)
+    def __init__(self, context, configuration):
+        super().__init__(context, configuration)
         extras = {
             "mobile": {"half_arithmetic": True},
             "cpu": {"pair_product": "vpmaddwd", "lanes": 8 if self.half else 16},
         }
-        self.target = dataclasses.replace(self.target, **extras.get(way.family, {}))
+        self.target = dataclasses.replace(self.target, **extras.get(configuration.family, {}))
         self.launched = []
         # Oclgrind mistakes a new buffer's state for that of a released one, so all stay until the context closes.
         self._held = []

@@ -2,16 +2,16 @@
 
 import numpy as np
 import pytest
+from clinfer.runtime.blueprint import draw_up
 from core.harness import TARGETS, assert_close
-from core.onnx_sketch import OnnxSketch
+from core.onnx_builder import OnnxBuilder
 
 from clinfer import Session, UnsupportedError
-from clinfer.backends.names import parse_backends
-from clinfer.backends.support import MOST_ELEMENTS, refusal
+from clinfer.compiler.backends import parse_backends
+from clinfer.compiler.options import Options
+from clinfer.compiler.support import MOST_ELEMENTS, refusal
 from clinfer.graph import Builder, Graph
 from clinfer.kernels import generate, template_for
-from clinfer.runtime.blueprint import draw_up
-from clinfer.compiler.options import Options
 
 ROWS = 46_000
 LARGEST = MOST_ELEMENTS // ROWS
@@ -19,7 +19,7 @@ LARGEST = MOST_ELEMENTS // ROWS
 
 
 def expanded(columns):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     return m, m.node("Expand", m.floats(ROWS, 1), [ROWS, columns])
 
 

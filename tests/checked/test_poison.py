@@ -1,9 +1,9 @@
 """The rig's poisoned arena shows a kernel that leaves a result unwritten, or writes outside its tensors."""
 
 import pytest
-from core.harness import Rig, Way
+from core.harness import Configuration, Fixture
 
-from clinfer.diagnosis.rig import WrongResult
+from clinfer.diagnosis.fixture import WrongResult
 
 FAULTS = {
     "unwritten": ("output0[", "if (at != 5) output0[", "is off by inf"),
@@ -18,10 +18,10 @@ def test_a_planted_fault_shows(context, fault, monkeypatch):
         return b.mul(b.floats(7), b.feed([0] * 7, "f4"))
 
     old, new, complaint = FAULTS[fault]
-    rig = Rig(context, Way("desktop"))
-    rig.check(zeros)
-    build = rig.compiler.build
-    monkeypatch.setattr(rig.compiler, "build", lambda sources: build([each.replace(old, new) for each in sources]))
+    fixture = Fixture(context, Configuration("desktop"))
+    fixture.check(zeros)
+    build = fixture.compiler.build
+    monkeypatch.setattr(fixture.compiler, "build", lambda sources: build([each.replace(old, new) for each in sources]))
     with pytest.raises(WrongResult, match=complaint):
-        rig.check(zeros)
-    rig.compiler.release()
+        fixture.check(zeros)
+    fixture.compiler.release()

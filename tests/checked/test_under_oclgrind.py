@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 from checked.small_cases import SMALL, SWEPT
+from clinfer.runtime.blueprint import draw_up
 from core.harness import TARGETS
 
-from clinfer.backends.names import parse_backends
-from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
-from clinfer.diagnosis.sketch import Sketch
-from clinfer.kernels import Schedule, template_for
-from clinfer.runtime.blueprint import draw_up
+from clinfer.compiler.backends import parse_backends
 from clinfer.compiler.options import Options
+from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
+from clinfer.diagnosis.graph_builder import GraphBuilder
+from clinfer.kernels import Schedule, template_for
 
 ONLY_ON_NVIDIA = {"tensor", "tensor-attention"}
 # Oclgrind cannot run all that the optimiser makes. It must never stop reporting, or later faults would pass.
@@ -31,8 +31,8 @@ def templates(base=Schedule):
 def reached_by(cases):
     names = set()
     for case in cases:
-        sketch = Sketch()
-        graph = sketch.graph(case(sketch))
+        builder = GraphBuilder()
+        graph = builder.graph(case(builder))
         for target in TARGETS:
             blueprint = draw_up(graph, Options(parse_backends(["fused"])), target)
             names |= {template_for(work.computation, target).name for work in blueprint.work.values()}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from checked.index_cases import INDEX_CASES, TFLITE_CASES
 from core.harness import assert_close
-from core.onnx_sketch import oracle
+from core.onnx_builder import oracle
 from tflite_format.oracle import litert
 
 from clinfer import InputError, Session

@@ -3,23 +3,23 @@
 import numpy as np
 import pytest
 
-from clinfer.diagnosis.rig import Rig, Way
-from clinfer.diagnosis.sketch import Sketch
+from clinfer.diagnosis.fixture import Configuration, Fixture
+from clinfer.diagnosis.graph_builder import GraphBuilder
 from clinfer.kernels import Target
 
-__all__ = ["SINGLE", "TARGETS", "WAYS", "Rig", "Sketch", "Way", "assert_close", "matrix"]
+__all__ = ["CONFIGURATIONS", "SINGLE", "TARGETS", "Configuration", "Fixture", "GraphBuilder", "assert_close", "matrix"]
 
-WAYS = [
-    Way("cpu"),
-    Way("desktop"),
-    Way("mobile", "layered"),
-    Way("cpu", "layered", "fp16"),
-    Way("desktop", "fused", "fp16"),
-    Way("mobile", "fused", "fp16"),
-    Way("nvidia"),
-    Way("nvidia", "fused", "fp16"),
+CONFIGURATIONS = [
+    Configuration("cpu"),
+    Configuration("desktop"),
+    Configuration("mobile", "layered"),
+    Configuration("cpu", "layered", "fp16"),
+    Configuration("desktop", "fused", "fp16"),
+    Configuration("mobile", "fused", "fp16"),
+    Configuration("nvidia"),
+    Configuration("nvidia", "fused", "fp16"),
 ]
-SINGLE = [way for way in WAYS if way.precision == "fp32"]
+SINGLE = [configuration for configuration in CONFIGURATIONS if configuration.precision == "fp32"]
 TARGETS = [
     Target("cpu", 4, 256, 1 << 18, 8),
     Target("desktop", 20, 256, 1 << 15, 4),
@@ -28,19 +28,22 @@ TARGETS = [
 """For tests that write kernels and run none."""
 
 
-def matrix(cases, ways=WAYS, quick=1, slow=1):
+def matrix(cases, configurations=CONFIGURATIONS, quick=1, slow=1):
     """Parametrises `rig` and `case`. A GPU takes every case in every way.
 
     A compile on the CPU driver is slow, so there the cases take the ways in rotation: `quick` each, and `slow` more.
     """
-    portable = [way for way in ways if way.family != "nvidia"]
+    portable = [configuration for configuration in configurations if configuration.family != "nvidia"]
     rows = []
     for number, (name, case) in enumerate(cases.items()):
         for turn in range(min(quick + slow, len(portable))):
-            way, marks = portable[(number + turn) % len(portable)], [pytest.mark.slow] * (turn >= quick)
-            rows.append(pytest.param(("cpu", way), case, id=f"{name}-on_cpu-{way}", marks=marks))
-        rows += [pytest.param(("gpu", way), case, id=f"{name}-on_gpu-{way}", marks=pytest.mark.gpu) for way in ways]
-    return pytest.mark.parametrize(("rig", "case"), rows, indirect=["rig"])
+            configuration, marks = portable[(number + turn) % len(portable)], [pytest.mark.slow] * (turn >= quick)
+            rows.append(pytest.param(("cpu", configuration), case, id=f"{name}-on_cpu-{configuration}", marks=marks))
+        rows += [
+            pytest.param(("gpu", configuration), case, id=f"{name}-on_gpu-{configuration}", marks=pytest.mark.gpu)
+            for configuration in configurations
+        ]
+    return pytest.mark.parametrize(("fixture", "case"), rows, indirect=["fixture"])
 
 
 def assert_close(got, wanted, tolerance, name=""):

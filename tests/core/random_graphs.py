@@ -4,7 +4,7 @@ import math
 import random
 
 import numpy as np
-from core.onnx_sketch import OnnxSketch
+from core.onnx_builder import OnnxBuilder
 
 LARGEST = 6000
 EXTENTS = (1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 12, 16, 17)
@@ -17,7 +17,7 @@ def random_model(seed, steps=10):
     return grower.model(*outputs), grower.feeds
 
 
-class _Grower(OnnxSketch):
+class _Grower(OnnxBuilder):
     """Each `_step` method extends a tensor, or gives None if it does not suit it. Values stay near 1."""
 
     def __init__(self, seed):

@@ -5,25 +5,25 @@ import random
 
 import numpy as np
 import pytest
+from clinfer.runtime.blueprint import draw_up
+from clinfer.runtime.engine import PLANS_KEPT
+from clinfer.runtime.plan import DevicePlan
 from core.harness import TARGETS, assert_close, matrix
-from core.onnx_sketch import OnnxSketch, oracle
+from core.onnx_builder import OnnxBuilder, oracle
 
 from clinfer import Session
-from clinfer.backends.names import parse_backends
+from clinfer.compiler.backends import parse_backends
+from clinfer.compiler.options import Options
+from clinfer.compiler.scheduling import Scheduler
 from clinfer.diagnosis.series import VARYING, in_many_shapes
 from clinfer.formats import load_model
 from clinfer.opencl import Buffer
-from clinfer.runtime.blueprint import draw_up
-from clinfer.runtime.engine import PLANS_KEPT
-from clinfer.compiler.options import Options
-from clinfer.runtime.plan import DevicePlan
-from clinfer.compiler.scheduling import Scheduler
 
 HANDFUL = 6
 
 
 def convolutional():
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.feed(m.normal(1, 3, 8, 8), ("batch", 3, "height", "width"))
     x = m.node("Relu", m.node("Conv", x, m.normal(8, 3, 3, 3) / 5, m.normal(8), pads=[1] * 4, strides=[2, 2]))
     x = m.node("Add", x, m.node("Conv", x, m.normal(8, 1, 3, 3) / 3, pads=[1] * 4, group=8))
@@ -34,7 +34,7 @@ def convolutional():
 
 
 def attentive():
-    m = OnnxSketch()
+    m = OnnxBuilder()
     tokens, mask = (m.feed(np.ones((1, 1), kind), ("batch", "length")) for kind in ("i8", "f4"))
     positions = m.node("Slice", m.normal(300, 32), [0], m.node("Shape", tokens, start=1))
     x = m.node("Add", m.node("Gather", m.normal(50, 32), tokens), positions)
@@ -51,7 +51,7 @@ def attentive():
 
 
 def recurrent():
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.feed(m.normal(1, 1, 6), ("length", "batch", 6))
     model = m.model(*m.node("LSTM", x, m.normal(1, 32, 6) / 3, m.normal(1, 32, 8) / 3, hidden_size=8, outputs=2))
     sizes = [(5, 1), (8, 2), (12, 3), (7, 1), (30, 4), (60, 2), (9, 5), (17, 1), (26, 2), (55, 3), (3, 7)]
@@ -86,10 +86,10 @@ def test_sources_settle_while_shapes_grow(target, make, axes):
 
 
 @matrix(VARYING)
-def test_a_general_kernel_suits_shapes_unlike_its_first(rig, case):
+def test_a_general_kernel_suits_shapes_unlike_its_first(fixture, case):
     """What held by chance for the first shapes, such as equal or even extents, must not be built in for good."""
     for each in in_many_shapes(case, 5, even=(8, 16)):
-        rig.check(each, tolerance=1e-4)
+        fixture.check(each, tolerance=1e-4)
 
 
 def test_plans_and_memory_stay_bounded(context):
@@ -100,7 +100,7 @@ def test_plans_and_memory_stay_bounded(context):
     def held():
         return sum(not buffer.released for buffer in alive(Buffer))
 
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.feed(m.normal(1, 4), ("length", 4))
     table = m.normal(1000, 4)
     model = m.model(m.node("Add", x, m.node("Slice", table, [0], m.node("Shape", x, end=1))))

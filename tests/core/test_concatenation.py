@@ -12,7 +12,7 @@ def joined(b, extents):
 
 
 @matrix({f"seed {seed}": seed for seed in range(3)}, quick=1, slow=1)
-def test_uneven_parts(rig, case):
+def test_uneven_parts(fixture, case):
     chance = np.random.default_rng(case)
 
     def build(b):
@@ -31,4 +31,4 @@ def test_uneven_parts(rig, case):
         ]
         return [plain, *(reader(x) for reader, x in zip(readers, read, strict=True))]
 
-    rig.check(build)
+    fixture.check(build)

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 import pytest
-from core.harness import Rig, Way
+from core.harness import Configuration, Fixture
 
-from clinfer.diagnosis.rig import wandering
+from clinfer.diagnosis.fixture import wandering
 
 PRODUCTS_A_GRAPH = 8
 
@@ -65,30 +65,32 @@ def two_products(b, chance, kind):
 
 @pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
 def test_random_products(context_on, seed):
-    rig, chance = Rig(context_on("cpu"), Way("cpu")), np.random.default_rng(seed)
+    fixture, chance = Fixture(context_on("cpu"), Configuration("cpu")), np.random.default_rng(seed)
     if seed % 3:  # As older CPUs have it.
-        older = "vpmaddwd" if rig.target.pair_product and seed % 3 == 1 else ""
-        rig.target = dataclasses.replace(rig.target, lanes=8 if older else 4, pair_product=older, asks_for_avx512=False)
+        older = "vpmaddwd" if fixture.target.pair_product and seed % 3 == 1 else ""
+        fixture.target = dataclasses.replace(
+            fixture.target, lanes=8 if older else 4, pair_product=older, asks_for_avx512=False
+        )
 
     def case(b):
         makers = [convolution, convolution, two_products, grouped] * (PRODUCTS_A_GRAPH // 4)
         return [make(b, chance, str(chance.choice(["float", "float", "int8", "uint8"]))) for make in makers]
 
-    plan = rig.check(case, choose=wandering(seed, 2) if seed % 2 else None)
+    plan = fixture.check(case, choose=wandering(seed, 2) if seed % 2 else None)
     assert {"strips", "blocked"} <= {each.schedule.name for each in plan.scheduled.values()}
-    if rig.target.pair_product:
-        assert any(rig.target.pair_product in each.code.source for each in plan.scheduled.values())
+    if fixture.target.pair_product:
+        assert any(fixture.target.pair_product in each.code.source for each in plan.scheduled.values())
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_unsigned_by_signed_bytes(context_on, seed):
-    rig, chance = Rig(context_on("cpu"), Way("cpu")), np.random.default_rng(seed)
+    fixture, chance = Fixture(context_on("cpu"), Configuration("cpu")), np.random.default_rng(seed)
 
     def case(b):
         return [make(b, chance, "rectified") for make in (convolution, two_products, grouped) * 3]
 
-    plan = rig.check(case, choose=wandering(seed, 2) if seed % 2 else None)
-    assert any("vpdpbusd" in each.code.source for each in plan.scheduled.values()) == rig.target.byte_product
+    plan = fixture.check(case, choose=wandering(seed, 2) if seed % 2 else None)
+    assert any("vpdpbusd" in each.code.source for each in plan.scheduled.values()) == fixture.target.byte_product
 
 
 @pytest.mark.parametrize("kind", ["int8", "uint8"])
@@ -103,9 +105,9 @@ def test_zero_points_are_taken_out_of_products(context_on, kind):
             b.matmul(b.reshape(b.transpose(lefts[0], (0, 3, 1, 2)), (22, 30)), weights(b, "rectified", 30, 17)),
         ]
 
-    rig = Rig(context_on("cpu"), Way("cpu"))
-    products = [each.code.source for each in rig.check(case).scheduled.values() if each.schedule.name != "map"]
-    assert {"vpdpbusd" in source for source in products} == {rig.target.byte_product}
+    fixture = Fixture(context_on("cpu"), Configuration("cpu"))
+    products = [each.code.source for each in fixture.check(case).scheduled.values() if each.schedule.name != "map"]
+    assert {"vpdpbusd" in source for source in products} == {fixture.target.byte_product}
 
 
 def test_weights_that_two_products_share_suit_both(context_on):
@@ -114,15 +116,17 @@ def test_weights_that_two_products_share_suit_both(context_on):
         order = [("rectified", first), ("int8", first), ("int8", second), ("rectified", second)]
         return [b.matmul(operand(b, kind, 5, 12), shared) for kind, shared in order]
 
-    Rig(context_on("cpu"), Way("cpu")).check(case)
+    Fixture(context_on("cpu"), Configuration("cpu")).check(case)
 
 
 def test_narrow_groups_are_merged_and_taken_in_strips(context_on):
-    rig, chance = Rig(context_on("cpu"), Way("cpu")), np.random.default_rng(0)
-    rig.check(lambda b: [grouped(b, chance, "float") for _ in range(PRODUCTS_A_GRAPH)])
-    plan = rig.check(lambda b: b.conv(b.floats(1, 9, 9, 64), b.weights(3, 3, 2, 64), (1, 1), (1, 1), [(1, 1)] * 2, 32))
+    fixture, chance = Fixture(context_on("cpu"), Configuration("cpu")), np.random.default_rng(0)
+    fixture.check(lambda b: [grouped(b, chance, "float") for _ in range(PRODUCTS_A_GRAPH)])
+    plan = fixture.check(
+        lambda b: b.conv(b.floats(1, 9, 9, 64), b.weights(3, 3, 2, 64), (1, 1), (1, 1), [(1, 1)] * 2, 32)
+    )
     ((group, scheduled),) = plan.scheduled.items()
-    assert (group.anchor.attrs["groups"], scheduled.schedule.name) == (64 // rig.target.lanes, "strips")
+    assert (group.anchor.attrs["groups"], scheduled.schedule.name) == (64 // fixture.target.lanes, "strips")
 
 
 def test_operands_beyond_16_bits_are_not_paired(context_on):
@@ -135,7 +139,7 @@ def test_operands_beyond_16_bits_are_not_paired(context_on):
             b.matmul(operand(b, "int8", 4, 6), large),
         ]
 
-    Rig(context_on("cpu"), Way("cpu")).check(case)
+    Fixture(context_on("cpu"), Configuration("cpu")).check(case)
 
 
 def test_few_pixels_are_shared_out_by_channels(context_on):
@@ -145,6 +149,6 @@ def test_few_pixels_are_shared_out_by_channels(context_on):
             b.conv(b.floats(1, *size), b.weights(3, 3, 1, size[2]), (1, 1), (1, 1), pads, size[2]) for size in sizes
         ]
 
-    rig = Rig(context_on("cpu"), Way("cpu"))
-    rig.target = dataclasses.replace(rig.target, compute_units=4)
-    assert max(each.code.groups[0] for each in rig.check(case).scheduled.values()) >= 4
+    fixture = Fixture(context_on("cpu"), Configuration("cpu"))
+    fixture.target = dataclasses.replace(fixture.target, compute_units=4)
+    assert max(each.code.groups[0] for each in fixture.check(case).scheduled.values()) >= 4

@@ -5,14 +5,14 @@ import re
 
 import numpy as np
 import pytest
-from core.harness import TARGETS, Sketch, assert_close
-from core.onnx_sketch import OnnxSketch, oracle
+from core.harness import TARGETS, GraphBuilder, assert_close
+from core.onnx_builder import OnnxBuilder, oracle
 
 from clinfer import Session
+from clinfer.compiler.passes.split_weights import split_weights
 from clinfer.errors import DeviceError, InputError, UnsupportedError
 from clinfer.graph import evaluate
 from clinfer.opencl import BuildError, Context, Kernel, OpenCLError, Queue
-from clinfer.passes.split_weights import split_weights
 
 LIMIT = 1 << 16
 
@@ -40,7 +40,7 @@ def check(session, model, feeds):
 
 @pytest.mark.parametrize("options", [{}, {"family": "desktop"}, {"reuse_tensors": False, "share_scratch": False}])
 def test_activations_are_spread_over_buffers(limited, options):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     layers = [m.feed(m.normal(300, 32), ["rows", 32])]
     for _ in range(4):
         layers.append(m.node("MatMul", layers[-1], m.normal(32, 32) / 6))
@@ -54,7 +54,7 @@ def test_activations_are_spread_over_buffers(limited, options):
 
 @pytest.mark.parametrize("family", ["cpu", pytest.param("mobile", marks=pytest.mark.slow)])
 def test_an_embedding_and_a_projection_are_split(limited, family):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     table = m.normal(1024, 48)
     model = m.model(m.node("MatMul", m.node("Gather", table, m.feed([[0, 1023, -1, 500]])), table.T))
     session = limited(model, family=family)
@@ -64,21 +64,21 @@ def test_an_embedding_and_a_projection_are_split(limited, family):
 
 
 def test_weights_that_outgrow_a_buffer_only_by_padding(limited):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     model = m.model(m.node("MatMul", m.floats(2, 4096), m.normal(4096, 3)))
     check(limited(model), model, m.feeds)
 
 
 def test_a_constant_that_cannot_be_split_stays_on_the_host(limited):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     model = m.model(m.node("Neg", m.node("Gather", m.normal(LIMIT), m.feed([0, LIMIT - 1]))))
     check(limited(model, backends=["fused", "reference"]), model, m.feeds)
     with pytest.raises(UnsupportedError, match="a constant of 262,144 bytes"):
         limited(model).run(m.feeds)
 
 
-def test_every_way_of_splitting():
-    b, window = Sketch(False), ((1, 2), (1, 1), [(1, 1)] * 2)
+def test_every_configuration_of_splitting():
+    b, window = GraphBuilder(False), ((1, 2), (1, 1), [(1, 1)] * 2)
     results = [
         b.matmul(b.floats(3, 7), b.weights(7, 999)),
         b.matmul(b.floats(3, 999), b.weights(999, 7)),
@@ -108,7 +108,7 @@ def test_scalars_count_towards_the_limit_on_arguments(limited, monkeypatch):
         return bind(kernel, *arguments)
 
     monkeypatch.setattr(Kernel, "bind", measuring)
-    m = OnnxSketch()
+    m = OnnxBuilder()
     parts = [m.feed(m.normal(2, 2, 3), [2, f"rows{at}", f"columns{at}"]) for at in range(45)]
     pieces = [m.node("Slice", part, [0, 0], [2, -1], [1, 2]) for part in parts]
     sums = [m.node("Sum", *pieces[at : at + 3]) for at in range(0, 45, 3)]
@@ -128,7 +128,7 @@ def test_scalars_count_towards_the_limit_on_arguments(limited, monkeypatch):
 
 
 def product_model():
-    m = OnnxSketch()
+    m = OnnxBuilder()
     return m.model(m.node("MatMul", m.floats(256, 128), m.normal(128, 256))), m.feeds
 
 

@@ -5,10 +5,10 @@ import re
 
 import numpy as np
 import pytest
-from core.onnx_sketch import OnnxSketch, oracle
+from core.onnx_builder import OnnxBuilder, oracle
 
 from clinfer import Session
-from clinfer.diagnosis.rig import Rig, Way
+from clinfer.diagnosis.fixture import Configuration, Fixture
 from clinfer.opencl import Context
 
 OPTION = "-cl-fp32-correctly-rounded-divide-sqrt"
@@ -47,26 +47,26 @@ def open_context(context_on, monkeypatch):
 @pytest.mark.parametrize("family", ["cpu", pytest.param("desktop", marks=pytest.mark.slow)])
 def test_the_option_is_given_exactly_where_the_device_reports_it(open_context, tmp_path, family, reported):
     context, options = open_context(reported)
-    m = OnnxSketch()
+    m = OnnxBuilder()
     model = m.model(m.node("Neg", m.floats(64)))
     with Session(model, context, family=family, tuning="rapid", tuning_file=tmp_path / "t.csv", tuning_budget=0.5) as s:
         s.run(m.feeds)
     assert len(options) > 1
-    rig = Rig(context, Way(family))
-    rig.check(lambda b: [b.apply("neg", b.floats(64))])
-    rig.compiler.release()
+    fixture = Fixture(context, Configuration(family))
+    fixture.check(lambda b: [b.apply("neg", b.floats(64))])
+    fixture.compiler.release()
     assert {OPTION in each for each in options} == {reported}
 
 
 def test_the_emulation_goes_wrong_if_nothing_corrects_it(open_context):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     output = m.node("Floor", m.node("Div", m.feed(WHOLE), m.feed(WHOLE)))
     with Session(m.model(output), open_context(True)[0], family="desktop") as session:
         assert (session.run(m.feeds)[output] == 0).sum() == (WHOLE * (1 / WHOLE) < 1).sum() > 0
 
 
 def test_what_is_rounded_cast_compared_or_quantized(open_context):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     n = m.feed(WHOLE)
     one = m.node("Div", n, m.feed(WHOLE))
     results = [
@@ -101,7 +101,7 @@ def test_every_bit(open_context, family, error):
     hardest = [[sign * pow(2, -25, each) % each for each in odd] for sign in (1, -1)]
     pairs = [np.reshape(np.meshgrid(edges, edges), (2, -1)), anything, *(np.float32([each, odd]) for each in hardest)]
     a, b = np.concatenate(pairs, axis=1)
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x, y = m.feed(a), m.feed(b)
     results = [m.node("Div", x, y), m.node("Reciprocal", y), m.node("Sqrt", x)]
     with Session(m.model(*results), open_context(False, error)[0], family=family) as session:

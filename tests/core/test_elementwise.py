@@ -4,7 +4,7 @@ import itertools
 import math
 
 import numpy as np
-from core.harness import SINGLE, Sketch, matrix
+from core.harness import SINGLE, GraphBuilder, matrix
 
 from clinfer.errors import ModelError
 from clinfer.graph import evaluate
@@ -14,7 +14,7 @@ TYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 
 BINARY = {"add", "sub", "mul", "div", "floor_div", "mod", "fmod", "pow", "max", "min", "atan2", "and", "or", "xor"}
 BINARY |= {"shift_left", "shift_right", "equal", "less", "less_equal"}
 APART = {"where", "cast", "bitcast", "mul_high_rounded", "shift_right_rounded"}
-FUSED = [way._replace(backend="fused") for way in SINGLE]
+FUSED = [configuration._replace(backend="fused") for configuration in SINGLE]
 
 
 def awkward(dtype):
@@ -33,9 +33,9 @@ def in_one_kernel(b, anchor):
     return b.reshape(b.apply("max", flat := b.reshape(anchor, (-1,)), flat), anchor.shape)
 
 
-def compare(rig, b, outputs, tolerance=4e-6):
+def compare(fixture, b, outputs, tolerance=4e-6):
     graph = b.graph(outputs)
-    got, _ = rig.run(graph, b.feeds)
+    got, _ = fixture.run(graph, b.feeds)
     for name, wanted in evaluate(graph, b.feeds).items():
         assert got[name].dtype == wanted.dtype
         if wanted.dtype.kind == "f":
@@ -46,8 +46,8 @@ def compare(rig, b, outputs, tolerance=4e-6):
 
 
 @matrix({name: np.dtype(name) for name in TYPES}, FUSED, quick=1, slow=2)
-def test_every_operator(rig, case):
-    b = Sketch()
+def test_every_operator(fixture, case):
+    b = GraphBuilder()
     left, right = np.array(list(itertools.product(awkward(case), repeat=2)), case).T
     x, y = in_one_kernel(b, b.feed(left)), b.feed(right)
     outputs = {"anchor": x, "where": b.where(b.apply("less", x, y), x, y)}
@@ -57,12 +57,12 @@ def test_every_operator(rig, case):
                 outputs[name] = b.apply(name, x, y) if name in BINARY else b.apply(name, x)
             except ModelError:
                 assert case != np.float32 or name in ("not", "and", "or", "xor", "shift_left", "shift_right")
-    compare(rig, b, outputs)
+    compare(fixture, b, outputs)
 
 
 @matrix({name: np.dtype(name) for name in ("bool", "int8", "uint32", "int64", "float16", "float32")}, FUSED, slow=0)
-def test_casts(rig, case):
-    b = Sketch()
+def test_casts(fixture, case):
+    b = GraphBuilder()
     # A float out of an integer's range has no defined result.
     values = (
         np.array([0, 0.4, 0.5, 1, 1.5, 2.5, 99.9, 127] * 5, case) if case.kind == "f" else np.tile(awkward(case), 3)
@@ -73,26 +73,26 @@ def test_casts(rig, case):
         outputs["negative"] = b.cast(b.apply("neg", x), "int16")
     if case.itemsize >= 4:
         outputs["bits"] = b.node("bitcast", [x], dtype=np.dtype(f"{'u' if case.kind == 'i' else 'i'}{case.itemsize}"))
-    compare(rig, b, outputs)
+    compare(fixture, b, outputs)
 
 
 @matrix({"int32": None}, FUSED, quick=2)
-def test_fixed_point_steps(rig, case):
-    b = Sketch()
+def test_fixed_point_steps(fixture, case):
+    b = GraphBuilder()
     values = np.concatenate([awkward(np.dtype("i4")), b.random.integers(-(2**31), 2**31, 30)])
     x = in_one_kernel(b, b.feed(np.repeat(values, values.size), "i4"))
     product = b.apply("mul_high_rounded", x, b.feed(np.tile(values, values.size), "i4"))
-    compare(rig, b, [x, product, b.apply("shift_right_rounded", x, b.integers(0, 32, x.size))])
+    compare(fixture, b, [x, product, b.apply("shift_right_rounded", x, b.integers(0, 32, x.size))])
 
 
 @matrix({"float32": None}, FUSED, quick=2)
-def test_smooth_functions_are_accurate_everywhere(rig, case):
+def test_smooth_functions_are_accurate_everywhere(fixture, case):
     sizes = np.concatenate([np.geomspace(1e-30, 3e38, 2000), np.linspace(0, 12, 6000), np.linspace(80, 110, 999)])
     values = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype("f4")
-    b = Sketch()
+    b = GraphBuilder()
     x = in_one_kernel(b, b.feed(values))
     exact = {"exp": np.exp, "tanh": np.tanh, "erf": np.vectorize(math.erf), "sigmoid": lambda v: 1 / (1 + np.exp(-v))}
-    got, _ = rig.run(b.graph({"anchor": x, **{name: b.apply(name, x) for name in exact}}), b.feeds)
+    got, _ = fixture.run(b.graph({"anchor": x, **{name: b.apply(name, x) for name in exact}}), b.feeds)
     for name, function in exact.items():
         with np.errstate(over="ignore", invalid="ignore"):
             wanted = function(values.astype("f8")).astype("f4")
@@ -101,26 +101,26 @@ def test_smooth_functions_are_accurate_everywhere(rig, case):
 
 
 @matrix({"float32": None}, FUSED, quick=2)
-def test_rounding_is_exact(rig, case):
+def test_rounding_is_exact(fixture, case):
     edges = np.array([0, 1e-30, 0.5, 1, 1.5, 2.5, 2**22 + 0.5, 2**23 - 0.5, 2**23, 2**23 + 1, 2**24, 3e38], "f4")
     sizes = np.concatenate([np.nextafter(edges[1:], 0), edges, np.nextafter(edges[1:], np.inf), [np.inf]], dtype="f4")
-    b = Sketch()
+    b = GraphBuilder()
     x = in_one_kernel(b, b.feed(values := np.concatenate([sizes, -sizes])))
     wide = values.astype("f8")
     exact = {"round": np.rint(wide), "floor": np.floor(wide), "ceil": np.ceil(wide)}
     exact["round_away"] = np.copysign(np.floor(np.abs(wide) + 0.5), wide)
-    got, _ = rig.run(b.graph({"anchor": x, **{name: b.apply(name, x) for name in exact}}), b.feeds)
+    got, _ = fixture.run(b.graph({"anchor": x, **{name: b.apply(name, x) for name in exact}}), b.feeds)
     for name, wanted in exact.items():
         assert got[name].tobytes() == wanted.astype("f4").tobytes(), name
 
 
 @matrix({"float32": None}, FUSED)
-def test_literals(rig, case):
-    b = Sketch()
+def test_literals(fixture, case):
+    b = GraphBuilder()
     x = in_one_kernel(b, b.feed(awkward(np.dtype("f4"))))
     numbers = (0.1, -3, 1e-30, 3.4028235e38, np.inf, -np.inf, np.nan)
     outputs = [x, *(b.apply(op, x, number) for op in ("sub", "max", "min") for number in numbers)]
     outputs += [b.apply("pow", x, exponent) for exponent in (0, 1, 2, 3, 4, -1)]
     outputs += [b.div(x, number) for number in (2, 3, 0, -0.0)]
     wide = b.cast(b.apply("less", x, 1), "i8")
-    compare(rig, b, [*outputs, b.add(wide, -(2**63)), b.mul(wide, 2**63 - 1), b.mul(b.cast(wide, "u8"), 2**64 - 1)])
+    compare(fixture, b, [*outputs, b.add(wide, -(2**63)), b.mul(wide, 2**63 - 1), b.mul(b.cast(wide, "u8"), 2**64 - 1)])

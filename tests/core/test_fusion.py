@@ -4,18 +4,18 @@ import functools
 
 import numpy as np
 import pytest
-from core.harness import Sketch, assert_close, matrix
+from core.harness import GraphBuilder, assert_close, matrix
 
-from clinfer.backends.fusion import fuse
+from clinfer.compiler.fusion import fuse
+from clinfer.compiler.passes import optimise
 from clinfer.diagnosis import cases
 from clinfer.graph import Builder, Layer, compose, evaluate
-from clinfer.passes import optimise
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def groups_of(build, across_layers=True):
-    b = Sketch()
+    b = GraphBuilder()
     graph = b.graph(build(b))
     better = optimise(graph, across_layers, 128)
     got = evaluate(better, b.feeds)
@@ -29,7 +29,7 @@ def anchors(build, across_layers=True):
 
 
 def ops(group):
-    return [node.op for node in (*group.members, *group.loose)]
+    return [node.op for node in (*group.members, *group.inlined)]
 
 
 def channels_first_conv(b, x, filters):
@@ -47,7 +47,7 @@ def test_a_group_norm_stays_channels_last(groups):
 
     _, norm, last = groups_of(build)
     assert norm.anchor.op == "reduce" and "transpose" not in ops(norm)
-    assert "transpose" not in [node.op for node in last.loose]
+    assert "transpose" not in [node.op for node in last.inlined]
 
 
 def test_padding_and_batch_norm_fold_into_a_convolution():
@@ -76,7 +76,7 @@ def test_channels_stay_last_between_convolutions():
         return channels_first_conv(b, b.slice_axis(shuffled, 1, 0, 8), 4)
 
     for group in groups_of(build)[2:-1]:
-        for node in (*group.members, *group.loose):
+        for node in (*group.members, *group.inlined):
             assert node.op != "transpose" or node.shape[:2] == (6, 5)
 
 
@@ -167,17 +167,17 @@ def _wide_choice(b):
 def test_kernels_stay_within_what_every_driver_accepts(build):
     """OpenCL promises 1,024 bytes of arguments."""
     for group in groups_of(build):
-        assert len(group.members) + len(group.loose) < 400
+        assert len(group.members) + len(group.inlined) < 400
         assert 16 * (sum(each.size > 1 for each in group.inputs) + len(group.outputs)) <= 900
 
 
 @matrix({"float64": np.float64}, quick=2, slow=0)
-def test_refused_nodes_run_on_the_host_between_kernels(rig, case):
+def test_refused_nodes_run_on_the_host_between_kernels(fixture, case):
     def build(b):
         x = b.mul(b.floats(4, 6), 2)
         precise = b.apply("exp", b.cast(b.transpose(x, (1, 0)), case))
         return [b.add(b.reshape(b.cast(precise, "f4"), x.shape), x), precise]
 
-    rig.limit(doubles=False)
-    on_host = [group.anchor.op for group in rig.check(build).blueprint.groups if group.refusal]
+    fixture.limit(doubles=False)
+    on_host = [group.anchor.op for group in fixture.check(build).blueprint.groups if group.refusal]
     assert "exp" in on_host and "add" not in on_host

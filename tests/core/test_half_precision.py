@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
-from core.harness import Sketch, assert_close
-from core.onnx_sketch import OnnxSketch, oracle
-
-from clinfer import Session
-from clinfer.backends.names import parse_backends
-from clinfer.inspection import inspect
-from clinfer.kernels import Target, template_for
 from clinfer.runtime.blueprint import draw_up
 from clinfer.runtime.options import Options
+from core.harness import GraphBuilder, assert_close
+from core.onnx_builder import OnnxBuilder, oracle
+
+from clinfer import Session
+from clinfer.compiler.backends import parse_backends
+from clinfer.inspection import inspect
+from clinfer.kernels import Target, template_for
 
 
 @pytest.fixture(params=["layered", pytest.param("fused", marks=pytest.mark.slow)])
@@ -29,13 +29,13 @@ def check(request, context):
 
 
 def test_a_large_sum_scaled_to_a_mean(check):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     total = m.node("ReduceSum", m.node("Relu", m.feed(np.full((1, 112, 112, 32), 10, "f4"))), [1, 2])
     np.testing.assert_allclose(check(m, m.node("Mul", total, 1 / 112**2)), 10, rtol=1e-6)
 
 
 def test_a_norm_whose_squares_overflow(check):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.node("Mul", m.floats(4, 24), 2000.0)
     size = m.node("Sqrt", m.node("ReduceMean", m.node("Pow", x, 2.0), [-1]))
     check(m, m.node("Div", x, size))
@@ -43,7 +43,7 @@ def test_a_norm_whose_squares_overflow(check):
 
 @pytest.mark.parametrize("low", [-1e9, -3.4028235e38])
 def test_masks_beyond_the_range_of_half(check, low):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     seen = np.ones((2, 1, 6), "f4")
     seen[0, :, 4:], seen[1] = 0, 0
     scores = m.node("MatMul", m.floats(2, 6, 4), m.floats(2, 4, 6))
@@ -52,24 +52,24 @@ def test_masks_beyond_the_range_of_half(check, low):
 
 
 def test_a_softmax_written_out(check):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     powers = m.node("Exp", m.feed(m.normal(3, 20) + 30))
     check(m, m.node("Div", powers, m.node("ReduceSum", powers, [1])))
 
 
 def test_angles_keep_their_digits(check):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     positions = m.node("Cast", m.feed(np.arange(4090, 4100).reshape(10, 1)), to=1)
     check(m, m.node("Sin", m.node("MatMul", positions, np.geomspace(1, 1e-3, 8, dtype="f4")[None])))
 
 
 def test_weights_beyond_the_range_of_half(check):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     check(m, m.node("Tanh", m.node("MatMul", m.feed(m.normal(3, 64) * 1e-6), m.normal(64, 64) * 1e5)))
 
 
 def test_a_tiny_scale(check):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.floats(5, 8)
     scale = m.node("Mul", m.node("ReduceMax", x), 1e-8)
     check(m, m.node("Mul", x, scale))
@@ -77,7 +77,7 @@ def test_a_tiny_scale(check):
 
 def opposed(operator, x, plus, minus):
     """A product whose inputs are all `x`, and whose weights are 64 of `plus` and 64 of `minus` in each column."""
-    m, weights = OnnxSketch(), np.repeat(np.float32([plus, minus]), 64)[:, None] * np.ones(32, "f4")
+    m, weights = OnnxBuilder(), np.repeat(np.float32([plus, minus]), 64)[:, None] * np.ones(32, "f4")
 
     def stored(values):
         """A model's own inputs stay in single precision, so this goes through a layer."""
@@ -104,7 +104,7 @@ def test_products_beyond_the_range_of_half(context, operator):
 
 def test_squares_are_not_rounded_to_half_on_their_way_into_a_product():
     """Tensor cores would do that, so only the product of the plain values may use them."""
-    b, target = Sketch(True), Target("nvidia", 132, 512, 48 << 10, 4)
+    b, target = GraphBuilder(True), Target("nvidia", 132, 512, 48 << 10, 4)
     x = b.matmul(b.floats(64, 64), b.weights(64, 64))
     square = b.slice_axis(x, 0, 0, 32)
     graph = b.graph([b.matmul(each, b.weights(64, 64)) for each in (b.mul(square, square), square)])
@@ -113,7 +113,7 @@ def test_squares_are_not_rounded_to_half_on_their_way_into_a_product():
 
 
 def test_named_layers_stay_in_single_precision(context):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     hidden = m.node("MatMul", m.floats(3, 64), m.normal(64, 64), name="first")
     output = m.node("MatMul", hidden, m.normal(64, 64), name="second")
     model = m.model(output)

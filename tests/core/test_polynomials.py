@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from core.harness import Rig, Sketch, Way
+from core.harness import Configuration, Fixture, GraphBuilder
 
 LARGEST, SMALLEST = np.finfo(np.float32).max, np.finfo(np.float32).smallest_subnormal
 EDGES = np.array([0, SMALLEST, 3.6, 7.9, 87.33, 88.72, 88.73, 103.97, 104, 1e10, LARGEST, np.inf, np.nan], np.float32)
@@ -25,10 +25,10 @@ def arguments():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_error_in_units_of_the_last_place(context_on, name):
-    (function, bound), x, sketch = FUNCTIONS[name], arguments(), Sketch()
-    got = Rig(context_on("cpu"), Way("cpu")).run(sketch.graph(sketch.apply(name, sketch.feed(x))), sketch.feeds)[0][
-        "y0"
-    ]
+    (function, bound), x, builder = FUNCTIONS[name], arguments(), GraphBuilder()
+    got = Fixture(context_on("cpu"), Configuration("cpu")).run(
+        builder.graph(builder.apply(name, builder.feed(x))), builder.feeds
+    )[0]["y0"]
     with np.errstate(all="ignore"):
         exact = function(x.astype(np.float64))
         rounded = exact.astype(np.float32)

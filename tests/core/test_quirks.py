@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 import pytest
-from core.harness import Rig, Way
+from core.harness import Configuration, Fixture
 from onnx import parser
 
 from clinfer import DeviceError, OptionError, Session
@@ -75,16 +75,16 @@ def test_each_quirk_passes_its_check_once_and_is_logged(context, unchecked, buil
     assert len(built) == probes
 
 
-@pytest.mark.parametrize("way", ["session", "context", "pickled session", "pickled context", "drop-in"])
-def test_one_option_switches_all_off(context, way, unchecked, built, caplog):
+@pytest.mark.parametrize("route", ["session", "context", "pickled session", "pickled context", "drop-in"])
+def test_one_option_switches_all_off(context, route, unchecked, built, caplog):
     caplog.set_level(logging.INFO, "clinfer")
-    if way == "drop-in":
+    if route == "drop-in":
         options = {"device": str(context.device.index), "quirks": "0"}
         onnxruntime.InferenceSession(MODEL, providers=[("OpenCLExecutionProvider", options)]).run(None, {"x": X})
     else:
-        with Context(context.device, quirks=way.endswith("session")) as own:
-            session = Session(MODEL, own, quirks=way.endswith("context"))
-            with pickle.loads(pickle.dumps(session)) if way.startswith("pickled") else session as used:
+        with Context(context.device, quirks=route.endswith("session")) as own:
+            session = Session(MODEL, own, quirks=route.endswith("context"))
+            with pickle.loads(pickle.dumps(session)) if route.startswith("pickled") else session as used:
                 assert_right(used)
     assert len(built) == 2 and not any(map(BEYOND.search, built))
     assert not logged_on(caplog)
@@ -93,7 +93,7 @@ def test_one_option_switches_all_off(context, way, unchecked, built, caplog):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_network_runs_on_the_plain_path(context, precision, built):
     with Context(context.device, quirks=False) as plain:
-        plan = Rig(plain, Way(None, "fused", precision)).check(network, 1e-4)
+        plan = Fixture(plain, Configuration(None, "fused", precision)).check(network, 1e-4)
         assert plan.launch_count == len(plan.scheduled)
         assert target_for(plain).max_group_size <= 256 and target_for(plain).local_memory <= plain.device.local_memory
     assert not any(map(BEYOND.search, built))
@@ -102,9 +102,9 @@ def test_a_network_runs_on_the_plain_path(context, precision, built):
 @pytest.mark.parametrize("lanes", [8, 16])
 def test_the_plain_path_keeps_wide_conversions_from_a_narrow_library(context_on, lanes, built):
     with Context(context_on("cpu").device, quirks=False) as plain:
-        rig = Rig(plain, Way("cpu"))
-        rig.target = dataclasses.replace(rig.target, narrow_library=True, lanes=lanes)
-        rig.check(lambda b: b.cast(b.cast(b.floats(4, 64), np.int64), np.float32))
+        fixture = Fixture(plain, Configuration("cpu"))
+        fixture.target = dataclasses.replace(fixture.target, narrow_library=True, lanes=lanes)
+        fixture.check(lambda b: b.cast(b.cast(b.floats(4, 64), np.int64), np.float32))
     assert f"#define convert_long{lanes}(x) " in built[0] and not BEYOND.search(built[0])
 
 
@@ -142,7 +142,7 @@ def test_a_probe_with_wrong_results_turns_its_quirk_off(context, unchecked, monk
 def test_a_chain_that_does_not_build_gives_way_to_single_launches(context, monkeypatch, caplog):
     for chain in (Resident, Stealing):
         monkeypatch.setattr(chain, "source", lambda *arguments: "nonsense")
-    plan = Rig(context, Way(None)).check(network, 1e-4)
+    plan = Fixture(context, Configuration(None)).check(network, 1e-4)
     assert plan.launch_count == len(plan.scheduled)
     assert "launching kernels singly" in caplog.text
 

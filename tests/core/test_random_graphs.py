@@ -4,19 +4,19 @@ import itertools
 
 import numpy as np
 import pytest
+from clinfer.runtime.blueprint import draw_up
 from core.harness import TARGETS, matrix
-from core.onnx_sketch import oracle
+from core.onnx_builder import oracle
 from core.random_graphs import random_model
 
 from clinfer import Session
-from clinfer.backends.fusion import stored
-from clinfer.backends.names import parse_backends
+from clinfer.compiler.backends import parse_backends
+from clinfer.compiler.fusion import stored
+from clinfer.compiler.options import Options
+from clinfer.compiler.passes import optimise
 from clinfer.formats import load_model
 from clinfer.graph import evaluate
 from clinfer.kernels import generate, template_for
-from clinfer.passes import optimise
-from clinfer.runtime.blueprint import draw_up
-from clinfer.compiler.options import Options
 
 
 def traced(model, feeds):
@@ -33,10 +33,10 @@ def assert_matches(got, wanted, tolerance, note=""):
 
 
 @matrix({f"seed{seed}": seed for seed in range(12)}, quick=1, slow=1)
-def test_device(rig, case):
+def test_device(fixture, case):
     model, feeds = random_model(case)
-    got, _ = rig.run(traced(model, feeds), feeds)
-    assert_matches(feeds | got, oracle(model)(feeds), 3e-2 if rig.half else 1e-4)
+    got, _ = fixture.run(traced(model, feeds), feeds)
+    assert_matches(feeds | got, oracle(model)(feeds), 3e-2 if fixture.half else 1e-4)
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
@@ -74,8 +74,8 @@ def assert_sound(blueprint):
 
 @pytest.mark.parametrize("first", range(1000, 1150, 50))
 def test_plans_are_sound_and_every_kernel_can_be_written(first):
-    ways = itertools.cycle(itertools.product(TARGETS, ("fused", "fused", "layered"), (False, True)))
-    for seed, (target, backend, half) in zip(range(first, first + 50), ways, strict=False):
+    configurations = itertools.cycle(itertools.product(TARGETS, ("fused", "fused", "layered"), (False, True)))
+    for seed, (target, backend, half) in zip(range(first, first + 50), configurations, strict=False):
         options = Options(parse_backends([backend]), half)
         blueprint = draw_up(traced(*random_model(seed, steps=20)), options, target)
         assert_sound(blueprint)

@@ -9,7 +9,7 @@ import onnx
 import pyopencl as cl
 import pytest
 from core.harness import assert_close
-from core.onnx_sketch import OnnxSketch, oracle
+from core.onnx_builder import OnnxBuilder, oracle
 from core.two_layers import FEEDS, MODEL, assert_right
 
 import clinfer
@@ -73,7 +73,7 @@ def test_inputs_in_any_layout(context):
 
 @pytest.mark.parametrize("backend", ["fused", "reference"])
 def test_the_caller_owns_the_outputs(context_on, backend):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.floats(2, 3)
     y = m.node("Neg", x)
     model = m.model(y, m.node("Identity", y), x, m.node("Reshape", x, [6]), m.stored(m.normal(3)))
@@ -103,7 +103,7 @@ def test_device_arrays_in_and_out(context):
 
 @pytest.mark.parametrize("keep", [False, True])
 def test_a_device_array_that_passes_straight_through(context, keep):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.floats(2, 3)
     model = m.model(m.node("Neg", x), x, m.node("Reshape", x, [6]), m.stored(m.normal(3)))
     given = on_device(context, m.feeds[x])
@@ -189,23 +189,23 @@ def test_threads_share_a_session_and_a_context(context):
 @pytest.mark.parametrize("operator", ["Gather", "GatherElements", "ScatterElements"])
 def test_an_index_out_of_range_is_an_error(context, operator):
     def model_for(indices, place):
-        m = OnnxSketch()
+        m = OnnxBuilder()
         x, updates = m.floats(5), [m.normal(2)] * (operator == "ScatterElements")
         return m.model(m.node(operator, x, place(m, np.array(indices)), *updates, name="lookup")), m.feeds
 
-    model, feeds = model_for([4, -5], OnnxSketch.feed)
+    model, feeds = model_for([4, -5], OnnxBuilder.feed)
     with Session(model, context) as session:
         for wrong in (5, -6, 2**32):
             with pytest.raises(clinfer.InputError, match=r"out of range.*'lookup'"):
                 session.run(feeds | {"x1": np.array([0, wrong])})
             np.testing.assert_array_equal(session.run(feeds)["lookup"], oracle(model)(feeds)["lookup"])
-    model, feeds = model_for([0, 5], OnnxSketch.stored)
+    model, feeds = model_for([0, 5], OnnxBuilder.stored)
     with pytest.raises(clinfer.Error, match="out of range"), Session(model, context) as session:
         session.run(feeds)
 
 
 def with_host_layers():
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.node("Tanh", m.floats(4, 3, 3))
     both = m.node("Add", m.node("Det", x, name="det_a"), m.node("Det", m.node("Neg", x), name="det_b"))
     return m.model(m.node("Add", m.node("Unsqueeze", m.node("Exp", both), [1, 2]), x)), m.feeds
@@ -245,7 +245,7 @@ def test_profile(context):
 
 
 def test_names_from_the_model_never_reach_the_source(context):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     names = ['*/ marker"; }\n#error', "⟦1,2⟧ marker {lane} %s"]
     model = m.model(m.node("Neg", m.feed(m.normal(2, 3), name=names[0]), name=names[1]))
     with Session(model, context) as session:

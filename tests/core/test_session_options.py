@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from core.harness import assert_close
-from core.onnx_sketch import OnnxSketch, oracle
+from core.onnx_builder import OnnxBuilder, oracle
 from core.two_layers import FEEDS, MODEL, assert_right
 
 import clinfer
@@ -75,7 +75,7 @@ def test_threads_bound_a_cpu_device():
     ],
 )
 def test_back_ends_by_either_name(context_on, backends, launches):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.floats(2, 3)
     with Session(
         m.model(m.node("Abs", m.node("Neg", x))), context_on("cpu") if launches else "auto", "fp32", backends
@@ -102,7 +102,7 @@ def test_memory_switches_keep_results_as_the_arena_grows(context, switch):
 
 
 def test_the_next_session_uses_what_was_tuned(context, tmp_path):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     y = m.node("MatMul", m.floats(40, 64), m.normal(64, 48))
     model, file = m.model(y), tmp_path / "tuning.csv"
     wanted = oracle(model)(m.feeds)[y]

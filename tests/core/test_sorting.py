@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from core.harness import Rig, Way
+from core.harness import Configuration, Fixture
 
 
 @pytest.mark.parametrize("descending", [False, True])
@@ -13,12 +13,12 @@ def test_more_elements_than_the_heap_holds(context_on, descending):
         lines = [b.feed(values), b.feed(np.sort(values)), b.integers(0, 2, 3, 300, dtype="i8")]
         return [b.argsort(x, 1, count, descending) for x in lines for count in (1, 64, 65, 300)]
 
-    rig = Rig(context_on("cpu"), Way("cpu"))
-    rig.limit(local_memory=64 * 16)
-    rig.check(case)
+    fixture = Fixture(context_on("cpu"), Configuration("cpu"))
+    fixture.limit(local_memory=64 * 16)
+    fixture.check(case)
 
 
 def test_scans_and_sorts_stay_in_the_chain(context_on):
-    rig = Rig(context_on("cpu"), Way("cpu"))
-    plan = rig.check(lambda b: b.argsort(b.scan(b.integers(-9, 9, 70, 20), "sum", 0), 1, 5, True))
-    assert plan.launch_count == (1 if rig.compiler.crew else 2)
+    fixture = Fixture(context_on("cpu"), Configuration("cpu"))
+    plan = fixture.check(lambda b: b.argsort(b.scan(b.integers(-9, 9, 70, 20), "sum", 0), 1, 5, True))
+    assert plan.launch_count == (1 if fixture.compiler.crew else 2)

@@ -2,9 +2,9 @@
 
 import numpy as np
 from core.harness import assert_close
-from core.onnx_sketch import OnnxSketch
+from core.onnx_builder import OnnxBuilder
 
-_m = OnnxSketch()
+_m = OnnxBuilder()
 _FIRST, _BIAS, _SECOND = _m.normal(16, 24), _m.normal(24), _m.normal(24, 16)
 _product = _m.node("MatMul", _m.feed(_m.normal(3, 16), ("batch", 16), "x"), _FIRST, name="first")
 _hidden = _m.node("Relu", _m.node("Add", _product, _BIAS, name="bias"), name="relu")

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from core.onnx_sketch import OnnxSketch, oracle
+from core.onnx_builder import OnnxBuilder, oracle
 from tflite_format.oracle import litert
 from tflite_format.writer import ModelWriter, options
 
 from clinfer import Session
+from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.diagnosis.differences import difference
 from clinfer.opencl import Context, select_device
-from clinfer.passes.rewrite import rewrite
 from clinfer.runtime import blueprint
 
 WIDTH = 72
@@ -35,7 +35,7 @@ def written(model, x):
 
 
 def dense_onnx(scales=SCALES):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.floats(4, WIDTH)
     for name, weights in dense_weights(scales).items():
         x = m.node("MatMul", x, weights, name=name)
@@ -55,7 +55,7 @@ def dense_tflite():
 
 def activations():
     """Two kernels when fused: the product with its three activations, and another product."""
-    m = OnnxSketch()
+    m = OnnxBuilder()
     product = m.node("MatMul", m.floats(4, 8), m.normal(8, 8), name="product")
     wave = m.node("Cos", m.node("Add", product, m.floats(4, 8), name="shift"), name="wave")
     y = m.node("MatMul", m.node("Abs", wave, name="size"), m.normal(8, 8), name="y")
@@ -183,7 +183,7 @@ def test_a_faulty_memory_plan(cli, monkeypatch):
             {key: life._replace(first=at, last=at) for at, (key, life) in enumerate(lifetimes.items())}, *rest
         )
 
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = early = m.node("MatMul", m.floats(4, 8), m.normal(8, 8))
     for _ in range(3):
         x = m.node("MatMul", x, m.normal(8, 8))
@@ -224,7 +224,7 @@ def test_a_fault_since_the_outputs_were_saved(cli, miscompile):
 
 @slow
 def test_a_fault_after_a_step_on_the_host(cli, miscompile):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     places = m.node("Cast", m.node("NonZero", m.node("Relu", m.floats(5, 3))), to=1)
     written(m.model(m.node("Cos", places, name="wave")), np.zeros(1))
     miscompile(lambda source: True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from core.onnx_sketch import OnnxSketch
+from core.onnx_builder import OnnxBuilder
 
 from clinfer import DeviceError
 from clinfer.opencl import devices, select_device
@@ -17,7 +17,7 @@ with clinfer.Session(sys.argv[1], device=sys.argv[2]) as session:
 
 @pytest.fixture
 def model(tmp_path):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     (tmp_path / "neg.onnx").write_bytes(m.model(m.node("Neg", m.floats(3))))
     return tmp_path / "neg.onnx"
 

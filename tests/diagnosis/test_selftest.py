@@ -30,10 +30,10 @@ def test_what_is_checked():
     assert set(usual) < set(full)
     assert len(set(map(str, full))) == len(full)
     assert {check.case for check in usual if check.family == "mobile"} > CASES.keys()
-    for way in ((family, precision) for family in families for precision in ("fp32", "fp16")):
-        assert {check.case for check in usual if check[:2] == way} >= {*REPRESENTATIVE, "network"}
-        assert {check.case for check in full if check[:2] == way} > CASES.keys()
-        assert any(check.seed for check in usual if check[:2] == way)
+    for configuration in ((family, precision) for family in families for precision in ("fp32", "fp16")):
+        assert {check.case for check in usual if check[:2] == configuration} >= {*REPRESENTATIVE, "network"}
+        assert {check.case for check in full if check[:2] == configuration} > CASES.keys()
+        assert any(check.seed for check in usual if check[:2] == configuration)
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

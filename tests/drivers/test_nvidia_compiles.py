@@ -6,17 +6,17 @@ from importlib import metadata
 
 import pytest
 from checked.test_under_oclgrind import templates
-from core.harness import Sketch
+from clinfer.runtime.blueprint import draw_up
+from core.harness import GraphBuilder
 
-from clinfer.backends.names import parse_backends
+from clinfer.compiler.backends import parse_backends
+from clinfer.compiler.options import Options
+from clinfer.compiler.scheduling import Scheduler
 from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
-from clinfer.diagnosis.rig import wandering
+from clinfer.diagnosis.fixture import wandering
 from clinfer.diagnosis.series import VARYING, in_many_shapes, network
 from clinfer.kernels import Target, generate
 from clinfer.kernels.chains import Link, Resident
-from clinfer.runtime.blueprint import draw_up
-from clinfer.compiler.options import Options
-from clinfer.compiler.scheduling import Scheduler
 
 pytestmark = pytest.mark.slow
 
@@ -56,8 +56,8 @@ def kernels(cases, target, half):
     """Each computation with its default schedule and code. Later cases generalise earlier ones, as shapes do."""
     scheduler = Scheduler(target, lambda *_: None)
     for case in cases:
-        sketch = Sketch(half)
-        blueprint = draw_up(sketch.graph(case(sketch)), Options(parse_backends(["fused"]), half), target)
+        builder = GraphBuilder(half)
+        blueprint = draw_up(builder.graph(case(builder)), Options(parse_backends(["fused"]), half), target)
         work = list(blueprint.work.values())
         scheduled = scheduler.schedule(work)
     return list(zip((each.computation for each in work), scheduled, strict=True))

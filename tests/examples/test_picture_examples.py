@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import skimage
 from ai_edge_litert.interpreter import Interpreter
-from core.onnx_sketch import OnnxSketch
+from core.onnx_builder import OnnxBuilder
 from PIL import Image, ImageOps
 from platformdirs import user_cache_path
 
@@ -75,7 +75,7 @@ def test_a_file_that_is_no_picture_gets_one_line(tmp_path, name):
 
 
 def test_a_mask_needs_a_model_that_makes_one_and_a_format_that_can_be_written(tmp_path):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     (tmp_path / "other.onnx").write_bytes(m.model(m.node("Neg", m.floats(1, 3, 8, 8))))
     start = ("segment_portrait.py", PHOTOGRAPHS / "astronaut.png")
     assert "not a picture into a mask" in example(*start, "--model", "other.onnx", folder=tmp_path, status=1)

@@ -6,7 +6,7 @@ A shape is a function of a writer, the input and the count of nodes. It gives th
 import functools
 
 import numpy as np
-from core.onnx_sketch import OnnxSketch
+from core.onnx_builder import OnnxBuilder
 from tflite_format.writer import ModelWriter, options
 
 X = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)
@@ -14,20 +14,20 @@ X = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)
 
 class _Onnx:
     def __init__(self):
-        self.sketch = OnnxSketch()
-        node = self.sketch.node
-        self.input = self.sketch.feed(X, name="x")
+        self.builder = OnnxBuilder()
+        node = self.builder.node
+        self.input = self.builder.feed(X, name="x")
         self.add, self.mul, self.tanh = (functools.partial(node, name) for name in ("Add", "Mul", "Tanh"))
         self.dense = lambda x, weights: node("MatMul", x, weights)
         self.transpose = lambda x: node("Transpose", x)
         self.flip = lambda x: node("Slice", x, [-1], [-99], [0], [-1])
         self.reshape = lambda x, shape: node("Reshape", x, shape)
         self.join = lambda parts: node("Concat", *parts, axis=0)
-        self.constant = self.sketch.stored
+        self.constant = self.builder.stored
         self.unique = lambda x: node("Unique", x, sorted=0)
 
     def finish(self, outputs):
-        return self.sketch.model(*outputs)
+        return self.builder.model(*outputs)
 
 
 class _TFLite:

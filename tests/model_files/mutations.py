@@ -19,13 +19,13 @@ OPERATORS = sorted({each.name for each in onnx.defs.get_all_schemas()})
 def damaged_bytes(data, rng):
     data = bytearray(data)
     for _ in range(rng.choice((1, 1, 2, 4))):
-        at, length, way = rng.randrange(len(data)), rng.choice((1, 2, 4, 16)), rng.random()
-        if way < 0.8:
+        at, length, configuration = rng.randrange(len(data)), rng.choice((1, 2, 4, 16)), rng.random()
+        if configuration < 0.8:
             data[at] = rng.choice((0, 1, 2, 127, 128, 255, data[at] ^ 1 << rng.randrange(8), rng.randrange(256)))
-        elif way < 0.9:
+        elif configuration < 0.9:
             source = rng.randrange(len(data))
             data[at : at + length] = data[source : source + length]
-        elif way < 0.95:
+        elif configuration < 0.95:
             data[at:at] = rng.randbytes(length)
         else:
             del data[at + 1 : rng.choice((at + 1 + length, None))]
@@ -41,12 +41,12 @@ def _number(old, rng):
 def _reshuffle(items, rng):
     """Drops, repeats or swaps items of a list or of a repeated field."""
     at, other = rng.randrange(len(items)), copy.deepcopy(rng.choice(items))
-    way = rng.randrange(4)
-    if way == 0:
+    configuration = rng.randrange(4)
+    if configuration == 0:
         del items[at:]
-    if way in (1, 2):
+    if configuration in (1, 2):
         del items[at]
-    if way in (2, 3):
+    if configuration in (2, 3):
         items.insert(at, other)
 
 
@@ -155,9 +155,9 @@ def damaged_rows(data, rng):
     """Of a tuning file. Most changes go to the numbers in its schedules."""
     rows = [line.split(";") for line in data.decode().splitlines()]
     for _ in range(rng.choice((1, 2, 4))):
-        row, way = rng.choice(rows), rng.random()
-        at = 4 if way < 0.6 and len(row) > 4 else rng.randrange(len(row) or 1)
-        if way > 0.9 or not row:
+        row, configuration = rng.choice(rows), rng.random()
+        at = 4 if configuration < 0.6 and len(row) > 4 else rng.randrange(len(row) or 1)
+        if configuration > 0.9 or not row:
             _reshuffle(rng.choice((rows, row)) or rows, rng)
             rows = rows or [[""]]
         elif numbers := list(re.finditer("[0-9]+", row[at])):

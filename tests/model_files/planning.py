@@ -1,12 +1,12 @@
 """Takes a model through every step short of a compiler: passes, fusion, memory plan and kernel source."""
 
+from clinfer.runtime.blueprint import draw_up
 from onnx_format.stage_driver import run_model
 
-from clinfer.backends.names import parse_backends
-from clinfer.kernels import Target
-from clinfer.runtime.blueprint import draw_up
+from clinfer.compiler.backends import parse_backends
 from clinfer.compiler.options import Options
 from clinfer.compiler.scheduling import Scheduler
+from clinfer.kernels import Target
 
 TARGETS = (
     Target("cpu", compute_units=2, max_group_size=256, local_memory=1 << 20, lanes=8, doubles=True),

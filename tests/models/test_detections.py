@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from architectures import ARCHITECTURES
-from core.onnx_sketch import oracle
+from core.onnx_builder import oracle
 
 from clinfer import Session
 

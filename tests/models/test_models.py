@@ -5,7 +5,7 @@ import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from architectures import ARCHITECTURES
-from core.onnx_sketch import oracle
+from core.onnx_builder import oracle
 from models import MODELS
 
 from clinfer import Session

@@ -7,7 +7,7 @@ import typing
 
 import numpy as np
 import typer.main
-from core.onnx_sketch import OnnxSketch
+from core.onnx_builder import OnnxBuilder
 
 from clinfer import cli
 
@@ -54,12 +54,12 @@ def _choices(hint):
 
 def report_keys(line, folder):
     """Runs a command line in an empty folder, and gives the path of every key in its report."""
-    sketch = OnnxSketch()
-    product = sketch.node("MatMul", sketch.floats(1, 24), sketch.normal(24, 8), name="y")
-    (folder / "dense.onnx").write_bytes(sketch.model(product))
+    builder = OnnxBuilder()
+    product = builder.node("MatMul", builder.floats(1, 24), builder.normal(24, 8), name="y")
+    (folder / "dense.onnx").write_bytes(builder.model(product))
     (folder / "labels.txt").write_text("\n".join("abcdefgh"))
     (folder / "inputs").mkdir()
-    np.save(folder / "inputs/good.npy", sketch.feeds["x0"])
+    np.save(folder / "inputs/good.npy", builder.feeds["x0"])
     np.save(folder / "inputs/wrong.npy", np.zeros(3, np.float32))
     with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as out, contextlib.suppress(SystemExit):
         cli.main([*line.split(), "--json"])

@@ -27,7 +27,7 @@ def main(folder):
     save(folder / "reports.json", reports)
 
     model, feeds = tuned_model.model_and_feeds()
-    for family, precision in tuned_model.WAYS:
+    for family, precision in tuned_model.CONFIGURATIONS:
         options = {"tuning": "rapid", "tuning_file": folder / "tuning.csv", "family": family}
         with clinfer.Session(model, "cpu", precision, **options) as session:
             session.run(feeds)

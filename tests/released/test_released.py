@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from core.onnx_sketch import oracle
+from core.onnx_builder import oracle
 from released import command_surface, python_surface, tuned_model
 
 from clinfer import Session
@@ -83,7 +83,7 @@ def test_every_row_of_the_tuning_file_is_still_used(tuning_file, context_on):
     before, rows = tuning_file.read_bytes(), rows_of(tuning_file)
     model, feeds = tuned_model.model_and_feeds()
     unused, schedules = {row[0] for row in rows}, []
-    for family, precision in tuned_model.WAYS:
+    for family, precision in tuned_model.CONFIGURATIONS:
         options = {"tuning": "rapid", "tuning_file": tuning_file, "family": family}
         with Session(model, context_on("cpu"), precision, **options) as session:
             assert session.tuner.unused_rows == len(rows)

@@ -2,9 +2,9 @@
 
 import numpy as np
 from core.harness import assert_close
-from core.onnx_sketch import OnnxSketch, oracle
+from core.onnx_builder import OnnxBuilder, oracle
 
-_m = OnnxSketch()
+_m = OnnxBuilder()
 _x, _ids = _m.feed(_m.normal(1, 200), ("rows", 200), "x"), _m.feed([0], name="ids")
 _hidden = _m.node("Add", _m.node("MatMul", _x, _m.normal(200, 40) / 16), _m.node("Gather", _m.normal(5, 40), _ids))
 MODEL = _m.model(_m.node("Softmax", _hidden, name="y"))

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import numpy as np
 import pyopencl as cl
 import pytest
-from core.onnx_sketch import OnnxSketch
+from core.onnx_builder import OnnxBuilder
 from running.children import last_words, said_by, started
 from running.lookup_model import MODEL, assert_answers, item
 
@@ -62,7 +62,7 @@ def test_whichever_allocation_fails_the_session_goes_on(open_session, monkeypatc
 
 def outer_sum():
     """Its output has the square of its input's size."""
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.feed(m.normal(3), ("n",), "x")
     return m.model(m.node("Add", m.node("Unsqueeze", x, [1]), x, name="y"))
 

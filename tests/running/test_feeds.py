@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from core.onnx_sketch import OnnxSketch
+from core.onnx_builder import OnnxBuilder
 
 import clinfer
 from clinfer import Session
@@ -34,7 +34,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("backend", ["fused", "reference"])
 def test_every_layout_gives_the_same_bits(context, backend):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.feed(np.tile(m.normal(300), (7, 1)), ("rows", 300))
     ids = m.feed(np.tile(m.random.integers(0, 7, 5, "i4"), (2, 1)))
     model = m.model(m.node("Gather", m.node("ReduceSum", x, [1]), ids), m.node("MatMul", x, m.normal(300, 3)), x)
@@ -47,7 +47,7 @@ def test_every_layout_gives_the_same_bits(context, backend):
 
 
 def echo(dtype, given, shape=("n",)):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.feed(np.zeros((1,) * len(shape), dtype), shape, "x")
     with Session(m.model(m.node("Identity", x, name="y")), backends=["reference"]) as session:
         return session.run({"x": given})["y"]
@@ -107,7 +107,7 @@ def test_the_rest_is_refused_with_both_types_and_shapes(dtype, given, message):
 
 
 def test_a_device_array_of_another_type_or_context_is_refused(context):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     model = m.model(m.node("Neg", m.floats(4), name="y"))
     with Session(model, context) as session, Context(context.device, cache=None) as other:
         with pytest.raises(clinfer.InputError, match=r"not float64\[4\]"):

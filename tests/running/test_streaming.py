@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 from core.harness import assert_close
-from core.onnx_sketch import OnnxSketch, oracle
+from core.onnx_builder import OnnxBuilder, oracle
 from running import lookup_model
 
 import clinfer
@@ -16,7 +16,7 @@ from clinfer import Session
 from clinfer.opencl import Buffer, DeviceArray, Event, PinnedMemory, Queue
 
 WIDTH = 1024
-_m = OnnxSketch()
+_m = OnnxBuilder()
 _x, _ids = _m.feed(_m.normal(1, WIDTH), ("rows", WIDTH), "x"), _m.feed([0], name="ids")
 MODEL = _m.model(_m.node("Add", _x, _m.node("Gather", _m.normal(5, WIDTH), _ids), name="y"), _x)
 ROWS = [40, 40, 40, 2, 40, 2, 2, 600, 600, 40, 600, 600, 0, 0, 40]
@@ -154,7 +154,7 @@ def test_nothing_is_left_behind(open_session, context, ending):
 
 
 def test_streams_can_feed_each_other_and_cross_host_layers(open_session):
-    m = OnnxSketch()
+    m = OnnxBuilder()
     x = m.feed(m.normal(8192, 2, 2), name="x")
     model = m.model(m.node("Add", m.node("Unsqueeze", m.node("Det", m.node("Neg", x)), [1, 2]), x, name="y"))
     items, expected = [{"x": m.normal(8192, 2, 2)} for _ in range(5)], oracle(model)

@@ -85,8 +85,8 @@ def test_results_repeat_from_process_to_process(context, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("way", ["in place", pytest.param("discrete", marks=pytest.mark.slow)])
-def test_a_forked_child_is_refused_at_once_and_harms_nobody(context, tmp_path, way):
+@pytest.mark.parametrize("configuration", ["in place", pytest.param("discrete", marks=pytest.mark.slow)])
+def test_a_forked_child_is_refused_at_once_and_harms_nobody(context, tmp_path, configuration):
     """Each fork happens while another thread is running, and the child ends as any program does."""
     code = """
 import dataclasses, faulthandler, gc, itertools, pickle, signal, threading
@@ -131,4 +131,4 @@ for turn in range(4):
 next(stream)
 say(digest(session) == before)
 """
-    assert said_by(tmp_path, code, context.device.index, way) == ["0"] * 4 + ["True"]
+    assert said_by(tmp_path, code, context.device.index, configuration) == ["0"] * 4 + ["True"]

@@ -9,9 +9,9 @@ from clinfer import Session
 ON_GPU = [pytest.mark.slow, pytest.mark.gpu]
 
 
-def _run(way, context_on, model, feeds, signature=None, half=False):
+def _run(configuration, context_on, model, feeds, signature=None, half=False):
     """`half` asks for fp16 where there is a device."""
-    backend, _, kind = way.partition("-")
+    backend, _, kind = configuration.partition("-")
     on_device = {"device": context_on(kind), "precision": "fp16" if half else "fp32"} if kind else {}
     with Session(model, backends=[backend], signature=signature, **on_device) as session:
         return list(session.run(feeds).values())

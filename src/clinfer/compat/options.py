@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from clinfer.backends.names import parse_backends
+from clinfer.compiler.backends import parse_backends
 from clinfer.errors import OptionError
 from clinfer.opencl import Context, select_device
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from clinfer.backends.fusion import Group, stored
 from clinfer.compiler.describe import Fused
+from clinfer.compiler.fusion import Group, stored
 from clinfer.compiler.partition import Partition
 from clinfer.compiler.scheduling import Scheduled
 from clinfer.errors import DeviceError, UnsupportedError
@@ -148,7 +148,7 @@ class Assembly:
         operands += [self._on_device(x, fused.stored_as[x]) for x in group.outputs]
         indexed = tuple(
             (", ".join(map(str, node.layers)), node.inputs[0].shape[node.attrs["axis"]])
-            for node in (*group.members, *group.loose)
+            for node in (*group.members, *group.inlined)
             if node.op in ("gather", "gather_elements", "scatter") and node.inputs[1].constant is None
         )
         operator = "Attention" if group.anchor.op == "attention" else layers[0].operator if layers else group.anchor.op

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from clinfer.backends.fusion import Group
 from clinfer.compiler.assembly import Assembly
 from clinfer.compiler.chaining import chained_on_cpu, chained_on_gpu
 from clinfer.compiler.describe import Fused
+from clinfer.compiler.fusion import Group
 from clinfer.compiler.options import Options
 from clinfer.compiler.partition import Partition, partition
+from clinfer.compiler.passes.split_batch import split_batch
 from clinfer.compiler.scheduling import Scheduled, StoredSchedule, schedule_all
 from clinfer.compiler.tracing import EntryPoint, Pattern, Tracer
 from clinfer.errors import InputError, ModelError
@@ -22,7 +23,6 @@ from clinfer.graph import Constant, Graph, Layer, Tensor
 from clinfer.graph.guards import Guards
 from clinfer.kernels import Target
 from clinfer.kernels.chains import PersistentKernel, WorkStealingChain
-from clinfer.passes.split_batch import split_batch
 
 _VERDICTS_KEPT = 1 << 14
 

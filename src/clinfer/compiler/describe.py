@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
-from clinfer.backends.fusion import Group, is_stack, stored
+from clinfer.compiler.fusion import Group, is_stack, stored
 from clinfer.graph import Constant, DType, Tensor
 from clinfer.graph.dims import typical
 from clinfer.graph.flops import flops
@@ -30,7 +30,9 @@ class Fused:
     @property
     def traffic(self) -> int:
         """The bytes that it reads and writes, each counted once. A gather reads only the rows that it picks."""
-        picked = {node.inputs[0]: node.size for node in (*self.group.members, *self.group.loose) if node.op == "gather"}
+        picked = {
+            node.inputs[0]: node.size for node in (*self.group.members, *self.group.inlined) if node.op == "gather"
+        }
         touched = (*self.inputs, *self.group.outputs)
         return sum(min(x.size, picked.get(x, x.size), key=typical) * self.stored_as[x].itemsize for x in touched)
 
@@ -45,10 +47,10 @@ def describe(group: Group, storage: Callable[[Tensor], DType], large: Container[
         if tensor in numbers:
             return numbers[tensor]
         dtype = _name(tensor.dtype)
-        if tensor in group.members or tensor in group.loose:
+        if tensor in group.members or tensor in group.inlined:
             sources = tuple(map(own_argument if is_stack(tensor) else number_of, tensor.inputs))
             attrs = tuple(pair for pair in tensor.attrs.items() if pair[0] not in ("shape", "dtype"))
-            attrs += (("large", True),) * (tensor in large and tensor in group.loose)
+            attrs += (("large", True),) * (tensor in large and tensor in group.inlined)
             step = Step(tensor.op, sources, attrs, tensor.shape, dtype, tensor in group.members)
         elif tensor.constant is not None and _is_literal(tensor.constant):
             value = tensor.constant.array().item()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from clinfer.backends.names import Backends
+from clinfer.compiler.backends import Backends
 
 
 @dataclass(frozen=True)

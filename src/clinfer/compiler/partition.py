@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.backends.fusion import Group, fuse, stored
-from clinfer.backends.support import refusal
 from clinfer.compiler.describe import Fused, describe
+from clinfer.compiler.fusion import Group, fuse, stored
 from clinfer.compiler.options import Options
+from clinfer.compiler.passes import optimise
+from clinfer.compiler.passes.control_copies import copy_for_control
+from clinfer.compiler.passes.groups import widen_groups
+from clinfer.compiler.passes.narrow_operands import extremes, narrow_operands
+from clinfer.compiler.passes.precision import beyond_half, fits_half, halvable
+from clinfer.compiler.passes.split_weights import split_weights
+from clinfer.compiler.passes.zero_points import move_zero_points
+from clinfer.compiler.support import refusal
 from clinfer.graph import Constant, DType, Graph, Tensor
 from clinfer.graph.operators.control import bodies_of
 from clinfer.kernels import Target, widest_head
-from clinfer.passes import optimise
-from clinfer.passes.control_copies import copy_for_control
-from clinfer.passes.groups import widen_groups
-from clinfer.passes.precision import beyond_half, fits_half, halvable
-from clinfer.passes.shortening import extremes, shortened
-from clinfer.passes.split_weights import split_weights
-from clinfer.passes.zero_points import move_zero_points
 
 HALF: DType = np.dtype(np.float16)
 
@@ -93,7 +93,7 @@ def partition(
     if options.half:
         narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, large), HALF)
     if target.pair_product:
-        narrowed |= shortened(graph, partial(verdict, extremes), target.byte_product)
+        narrowed |= narrow_operands(graph, partial(verdict, extremes), target.byte_product)
     elsewhere = (tensor for group in groups if not group.is_kernel for tensor in (*group.inputs, *group.members))
     for tensor in (*graph.inputs.values(), *map(stored, graph.outputs.values()), *elsewhere):
         narrowed.pop(tensor, None)

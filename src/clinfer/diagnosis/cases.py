@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clinfer.diagnosis.sketch import Case, Sketch
+from clinfer.diagnosis.graph_builder import Case, GraphBuilder
 from clinfer.graph import Shape, Tensor, compose, windows
 
 Pads = Sequence[tuple[int, int]]
@@ -20,7 +20,7 @@ def conv(
     groups: int = 1,
     fed: bool = False,
 ) -> Case:
-    def build(b: Sketch) -> Tensor:
+    def build(b: GraphBuilder) -> Tensor:
         extents = (*window, shape[-1] // groups, filters)
         weights, rank = b.floats(*extents) if fed else b.weights(*extents), len(window)
         padding = pads or [(size // 2, size // 2) for size in window]
@@ -44,7 +44,7 @@ def attention(
 ) -> Case:
     """`mask` is the shape of a random one. With `guarded`, it hides every key from the second query."""
 
-    def build(b: Sketch) -> Tensor:
+    def build(b: GraphBuilder) -> Tensor:
         query, key = b.floats(*heads, queries, depth), b.floats(*heads, keys, depth)
         scores = b.mul(b.matmul(query, b.move_axis(key, -1, -2)), depth**-0.5)
         if mask:
@@ -61,13 +61,13 @@ def attention(
     return build
 
 
-def _residual_block(b: Sketch) -> Tensor:
+def _residual_block(b: GraphBuilder) -> Tensor:
     x = b.floats(1, 9, 7, 24)
     y = compose.relu(b, b.conv(x, b.weights(3, 3, 24, 40), (1, 1), (1, 1), [(1, 1)] * 2))
     return b.add(x, b.conv(y, b.weights(1, 1, 40, 24), (1, 1), (1, 1), [(0, 0)] * 2))
 
 
-def _feed_forward(b: Sketch) -> Tensor:
+def _feed_forward(b: GraphBuilder) -> Tensor:
     hidden = compose.gelu(b, b.add(b.matmul(b.floats(2, 21, 48), b.weights(48, 136)), b.weights(136)), False)
     return b.matmul(hidden, b.weights(136, 48))
 
@@ -75,7 +75,7 @@ def _feed_forward(b: Sketch) -> Tensor:
 def quantized(shape: Shape, weights: Shape, stride: int = 1, dilation: int = 1) -> Case:
     """A convolution or a matrix product of bytes, which some CPUs multiply in pairs."""
 
-    def build(b: Sketch) -> Tensor:
+    def build(b: GraphBuilder) -> Tensor:
         x = b.sub(b.cast(b.integers(-128, 128, *shape, dtype="i1"), "i4"), 3)
         factors = b.cast(b.constant(b.random.integers(-127, 128, weights), "i1"), "i4")
         pads = [(size // 2, size // 2) for size in weights[:-2]]
@@ -84,17 +84,17 @@ def quantized(shape: Shape, weights: Shape, stride: int = 1, dilation: int = 1) 
     return build
 
 
-def _heads_split_on_store(b: Sketch) -> Tensor:
+def _heads_split_on_store(b: GraphBuilder) -> Tensor:
     y = b.add(b.matmul(b.floats(2, 13, 20), b.weights(20, 24)), b.weights(24))
     return b.transpose(b.reshape(y, (2, 13, 3, 8)), (0, 2, 1, 3))
 
 
-def _channels_first(b: Sketch) -> Tensor:
+def _channels_first(b: GraphBuilder) -> Tensor:
     x = b.transpose(b.floats(2, 3, 11, 10), (0, 2, 3, 1))
     return b.transpose(b.conv(x, b.weights(3, 3, 3, 12), (2, 2), (1, 1), [(1, 1)] * 2), (0, 3, 1, 2))
 
 
-def _transposed_conv(b: Sketch) -> Tensor:
+def _transposed_conv(b: GraphBuilder) -> Tensor:
     return windows.conv_transpose(b, b.floats(1, 5, 4, 6), b.weights(3, 3, 6, 5), (2, 2), (1, 1), (0, 1), (10, 8))
 
 
@@ -159,7 +159,7 @@ ATTENTIONS: dict[str, Case] = {
 
 
 def _every_combiner(shape: Shape, axes: Sequence[int]) -> Case:
-    def build(b: Sketch) -> list[Tensor]:
+    def build(b: GraphBuilder) -> list[Tensor]:
         x = b.floats(*shape)
         factors = b.add(b.mul(x, 0.01), 1)
         return [b.reduce(factors if each == "prod" else x, each, axes) for each in ("sum", "max", "min", "prod")]
@@ -167,17 +167,17 @@ def _every_combiner(shape: Shape, axes: Sequence[int]) -> Case:
     return build
 
 
-def _layer_norm(b: Sketch) -> list[Tensor]:
+def _layer_norm(b: GraphBuilder) -> list[Tensor]:
     x = b.add(b.floats(3, 7, 100), b.floats(3, 7, 100))
     return [x, b.add(b.mul(compose.standardize(b, x, [-1], 1e-5), b.weights(100)), b.weights(100))]
 
 
-def _arg_extremes(b: Sketch) -> list[Tensor]:
+def _arg_extremes(b: GraphBuilder) -> list[Tensor]:
     x = b.integers(0, 4, 6, 45, 3)
     return [compose.arg_extreme(b, x, "max", 1), compose.arg_extreme(b, x, "min", 1, last=True)]
 
 
-def _with_nan(b: Sketch) -> Tensor:
+def _with_nan(b: GraphBuilder) -> Tensor:
     values = b.random.standard_normal((4, 70))
     values[0, 3], values[1, 69], values[2] = np.nan, np.nan, -np.inf
     return b.reduce(b.feed(values, "f4"), "max", [1])
@@ -202,7 +202,7 @@ REDUCTIONS: dict[str, Case] = {
 }
 
 
-def _sort_with_nan(b: Sketch) -> Tensor:
+def _sort_with_nan(b: GraphBuilder) -> Tensor:
     values = b.random.integers(0, 6, (3, 25)).astype("f4")
     values[:, [2, 11]] = np.nan
     return b.argsort(b.feed(values), 1, 25, descending=False)
@@ -223,13 +223,13 @@ LINES: dict[str, Case] = {
 }
 
 
-def _pads(b: Sketch) -> Tensor:
+def _pads(b: GraphBuilder) -> Tensor:
     x = b.floats(3, 4, 5)
     pads = [(0, 1), (5, 6), (2, 9)]
     return b.concat([b.pad(x, pads, 7, mode) for mode in ("constant", "edge", "reflect", "symmetric", "wrap")], 0)
 
 
-def _resize(b: Sketch) -> Tensor:
+def _resize(b: GraphBuilder) -> Tensor:
     x = b.floats(1, 5, 6, 8)
     for axis, extent in ((1, 5), (2, 6)):
         x = b.resample(x, b.random.integers(0, extent, (11, 2)), b.random.random((11, 2)), axis)

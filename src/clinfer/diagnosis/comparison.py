@@ -1,14 +1,14 @@
-"""Runs a model in two ways, and finds the first layer at which they part."""
+"""Runs a model in two configurations, and finds the first layer at which they part."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from clinfer.backends.names import parse_backends
+from clinfer.compiler.backends import parse_backends
 from clinfer.diagnosis.differences import Difference, difference, flattened
-from clinfer.diagnosis.keeping import layers_to_keep
-from clinfer.diagnosis.watching import Stored, Watch
+from clinfer.diagnosis.keep_fp32 import layers_to_keep
+from clinfer.diagnosis.trace import RunTrace, Stored
 from clinfer.errors import InputError
 from clinfer.formats import ModelSource
 from clinfer.graph import Array, Layer
@@ -83,8 +83,10 @@ class _Side:
         with Session(self._model, backends=["reference"], signature=self.setup.options.get("signature")) as session:
             return dict(flattened(session.run(self._feeds)))
 
-    def watch(self, stack: ExitStack, **changes: Any) -> Watch:
-        return Watch(stack.enter_context(self._open(reuse_tensors=False, share_scratch=True, **changes)), self._feeds)
+    def watch(self, stack: ExitStack, **changes: Any) -> RunTrace:
+        return RunTrace(
+            stack.enter_context(self._open(reuse_tensors=False, share_scratch=True, **changes)), self._feeds
+        )
 
     def stored(self, **changes: Any) -> list[Stored]:
         with ExitStack() as stack:

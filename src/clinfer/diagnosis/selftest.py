@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from clinfer.diagnosis import probes
 from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
+from clinfer.diagnosis.fixture import Configuration, Fixture, WrongResult, wandering
 from clinfer.diagnosis.isolation import ChildLost, Send, isolated
-from clinfer.diagnosis.rig import Rig, Way, WrongResult, wandering
 from clinfer.diagnosis.series import VARYING, in_many_shapes, network
 from clinfer.errors import DeviceError, Error, OptionError
 from clinfer.kernels import FAMILIES
@@ -151,9 +151,9 @@ def run_checks(send: Send, device: str, quirks: bool, checks: Sequence[Sequence[
 
 
 def _run_check(send: Send, context: Context, check: Check) -> dict[str, Any]:
-    rig = Rig(context, Way(check.family, "fused", check.precision))
+    fixture = Fixture(context, Configuration(check.family, "fused", check.precision))
     # Sent ahead, as there may be no afterwards.
-    rig.before_building = lambda sources: send({"building": sources})
+    fixture.before_building = lambda sources: send({"building": sources})
     if check.case.startswith("shapes_"):
         cases = in_many_shapes(VARYING[check.case.removeprefix("shapes_")], 3)
     else:
@@ -161,7 +161,7 @@ def _run_check(send: Send, context: Context, check: Check) -> dict[str, Any]:
     result: dict[str, Any] = {"status": "passed"}
     try:
         for case in cases:
-            plan = rig.check(case, TOLERANCE, wandering(check.seed) if check.seed else None)
+            plan = fixture.check(case, TOLERANCE, wandering(check.seed) if check.seed else None)
         result["schedules"] = list(dict.fromkeys(str(each.schedule) for each in plan.scheduled.values()))
     except WrongResult as error:
         result = {"status": "wrong", "detail": str(error)}
@@ -170,5 +170,5 @@ def _run_check(send: Send, context: Context, check: Check) -> dict[str, Any]:
     except Error as error:
         return {"status": "error", "detail": str(error)}
     finally:
-        rig.engine.release()
-    return result | {"error": rig.largest_error if math.isfinite(rig.largest_error) else None}
+        fixture.engine.release()
+    return result | {"error": fixture.largest_error if math.isfinite(fixture.largest_error) else None}

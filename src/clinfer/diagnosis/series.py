@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from clinfer.diagnosis import cases
-from clinfer.diagnosis.sketch import Case, Sketch
+from clinfer.diagnosis.graph_builder import Case, GraphBuilder
 from clinfer.graph import Tensor, compose
 
 Extent = Callable[[], int]
@@ -14,7 +14,7 @@ Extent = Callable[[], int]
 _ANY = (1, 2, 3, 4, 7, 8, 19, 33)
 
 
-def network(b: Sketch, ids: Sequence[int] = range(12)) -> Tensor:
+def network(b: GraphBuilder, ids: Sequence[int] = range(12)) -> Tensor:
     """A line of short, dependent layers, which is one launch on a device that has chains."""
     x = b.reshape(b.gather(b.weights(50, 12, 32), b.feed(list(ids)), 0), (1, 12, 12, 32))
     for _ in range(3):
@@ -26,7 +26,7 @@ def network(b: Sketch, ids: Sequence[int] = range(12)) -> Tensor:
 
 
 def _moves(n: Extent) -> Case:
-    def build(b: Sketch) -> Tensor:
+    def build(b: GraphBuilder) -> Tensor:
         rows, columns = n(), n()
         x = b.concat([b.floats(rows, columns), b.floats(rows, n())], 1)
         x = b.pad(b.slice(x, [slice(None, None, -1), slice(columns // 2, None)]), [(n(), 1), (0, n())], 0, "reflect")

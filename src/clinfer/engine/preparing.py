@@ -2,11 +2,12 @@
 
 import math
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from clinfer.backends.support import TOO_LARGE
 from clinfer.compiler.size_classes import is_batch
+from clinfer.compiler.support import TOO_LARGE
 from clinfer.compiler.tracing import EntryPoint
 from clinfer.engine.dims import Ranges
 from clinfer.engine.engine import Engine

@@ -30,7 +30,7 @@ CANDIDATES_OFFERED = 32
 BUILT_TOGETHER = 15
 
 
-class _Trial:
+class _KernelTrial:
     """An executable of one kernel, bound to its test data."""
 
     def __init__(self, executor: InProcessExecutor | QueueExecutor, feeds: Mapping[str, Array], dims: Array) -> None:
@@ -47,7 +47,7 @@ class _Trial:
         return [self._executor.read(each).ravel() for each in self._outputs]
 
 
-class _ChainedTrial(_Trial, Recorder):
+class _ChainedTrial(_KernelTrial, Recorder):
     """A trial that is timed as it would run in a model, by threads that are already awake."""
 
     def timed(self, dispatches: Sequence[Dispatch], dims: Mapping[str, int], times: Sequence[int]) -> None:
@@ -126,7 +126,7 @@ class KernelTuning:
             default, code, typical(self._work.flops), 0
         )
 
-    def prepare(self, choice: Choice) -> _Trial:
+    def prepare(self, choice: Choice) -> _KernelTrial:
         schedule, chain = self._schedule(choice), self._chain
         code = generate(self._work.computation, schedule, self._target)
         assembly = Assembly(self._target.max_allocation)
@@ -147,7 +147,7 @@ class KernelTuning:
                 return _ChainedTrial(
                     InProcessExecutor(whole((Chain(source, (dispatch,), (kind,)),)), self._resources), *data
                 )
-        return _Trial(QueueExecutor(whole((dispatch,)), self._resources), *data)
+        return _KernelTrial(QueueExecutor(whole((dispatch,)), self._resources), *data)
 
     def _built_with_others(self, chain: WorkStealingChain, choice: Choice, code: KernelCode) -> tuple[str, int]:
         """Most of a compile on a CPU is the same for one kernel as for several, so the next candidates come along."""

@@ -10,8 +10,8 @@ from clinfer.kernels.templates.line import Line
 from clinfer.kernels.templates.map import Map
 from clinfer.kernels.templates.reduction import Reduction
 from clinfer.kernels.templates.strips import Strips, suits_strips
-from clinfer.kernels.templates.tensor import Tensor
 from clinfer.kernels.templates.tensor_attention import TensorAttention
+from clinfer.kernels.templates.tensor_core import TensorCore
 from clinfer.kernels.templates.tiled import Tiled
 from clinfer.kernels.templates.tiled_attention import TiledAttention
 from clinfer.kernels.templates.window import Window
@@ -45,7 +45,7 @@ def template_for(computation: Computation, target: Target) -> type[Schedule]:
     if step.op == "conv" and step.attr("groups") > 1 and computation.operands[1].shape[-2] == 1:
         return Window
     if target.family == "nvidia" and _suits_tensor_cores(computation):
-        return TensorAttention if step.op == "attention" else Tensor
+        return TensorAttention if step.op == "attention" else TensorCore
     if target.cpu and suits_strips(computation, target):
         return Strips
     if step.op == "attention":

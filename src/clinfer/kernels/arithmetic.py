@@ -5,8 +5,8 @@ Plain operators are preferred to built-in functions, which the embedded CPU driv
 
 from collections.abc import Sequence
 
-from clinfer.kernels.target import Target
 from clinfer.kernels.values import BYTES, Value, is_float, literal, vector_type
+from clinfer.targets.target import Target
 
 _SAME_NAME = "floor ceil sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf"
 

@@ -10,7 +10,7 @@ from clinfer.kernels.sizes import Size, common_divisor, divides, is_fixed, produ
 LANE = "lane"
 
 
-class Atom(NamedTuple):
+class IndexAtom(NamedTuple):
     """A number in [0, bound): a C variable, or `inner / divisor` or `inner % divisor` (its name is then the sign)."""
 
     name: str
@@ -27,7 +27,7 @@ class Index:
 
     __slots__ = ("_hash", "has_lane", "offset", "terms")
 
-    def __init__(self, offset: Size = 0, terms: dict[Atom, Size] | None = None) -> None:
+    def __init__(self, offset: Size = 0, terms: dict[IndexAtom, Size] | None = None) -> None:
         self.offset = offset
         self.terms = terms or {}
         self.has_lane: bool = any(map(_has_lane, self.terms))
@@ -96,8 +96,8 @@ class Index:
             ((atom, weight),) = rest.terms.items()
             if weight == 1 and atom.name == "/" and atom.inner is not None:
                 inner, total = atom.inner, atom.divisor * divisor
-        quotient = _single(Atom("/", inner.highest() // total + 1, inner, total))
-        return whole + quotient, _single(Atom("%", divisor, rest, divisor))
+        quotient = _single(IndexAtom("/", inner.highest() // total + 1, inner, total))
+        return whole + quotient, _single(IndexAtom("%", divisor, rest, divisor))
 
     def _split(self, unit: Size) -> tuple[Index, Index]:
         """(coarse, fine) with self = coarse × unit + fine."""
@@ -154,11 +154,11 @@ class Index:
         return self
 
 
-def _has_lane(atom: Atom) -> bool:
+def _has_lane(atom: IndexAtom) -> bool:
     return atom.name == LANE if atom.inner is None else atom.inner.has_lane
 
 
-def _single(atom: Atom) -> Index:
+def _single(atom: IndexAtom) -> Index:
     return Index(0, {atom: 1})
 
 
@@ -167,7 +167,7 @@ Position = tuple[Index, ...]
 
 
 def variable(name: str, bound: Size) -> Index:
-    return ZERO if bound == 1 else _single(Atom(name, bound))
+    return ZERO if bound == 1 else _single(IndexAtom(name, bound))
 
 
 def vector(name: str, count: Size, lanes: int) -> Index:

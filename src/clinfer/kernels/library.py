@@ -9,7 +9,7 @@ from clinfer.targets.target import Target
 # $T is the type that the name ends with, $S its scalar, $N its lanes, and $I and $L the int and long types with them.
 # $H is the long type with half as many.
 _DEFINITIONS = {
-    "loose": "typedef $T loose_$T __attribute__((aligned(sizeof($S))));",
+    "unaligned": "typedef $T unaligned_$T __attribute__((aligned(sizeof($S))));",
     "widened": """
         // Through a register, so that memory is read in one access and not one a lane.
         static inline $T widened_$T(ushort$N bits) {

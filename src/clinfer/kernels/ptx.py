@@ -2,7 +2,7 @@
 
 _COPY = """
     // Starts a copy that bypasses the registers. If the source is not `present`, zeros are written.
-    static inline void copy_async$N(__local void* target, __global const void* source, int present) {
+    static inline void cp_async$N(__local void* target, __global const void* source, int present) {
         __asm__ volatile("cp.async.$CACHE.shared.global [%0], [%1], $N, %2;"
             :: "r"((uint)(size_t)target), "l"(source), "r"(present ? $N : 0) : "memory");
     }"""
@@ -17,21 +17,21 @@ _LOAD = """
     }"""
 
 PTX_FUNCTIONS = {
-    **{f"copy_async{n}": _COPY.replace("$N", str(n)).replace("$CACHE", "cg" if n == 16 else "ca") for n in (4, 8, 16)},
-    "load_square": _LOAD.replace("$NAME", "load_square").replace("$TURN", ""),
-    "load_square_turned": _LOAD.replace("$NAME", "load_square_turned").replace("$TURN", ".trans"),
-    "multiply_squares": """
+    **{f"cp_async{n}": _COPY.replace("$N", str(n)).replace("$CACHE", "cg" if n == 16 else "ca") for n in (4, 8, 16)},
+    "ldmatrix_x4": _LOAD.replace("$NAME", "ldmatrix_x4").replace("$TURN", ""),
+    "ldmatrix_x4_trans": _LOAD.replace("$NAME", "ldmatrix_x4_trans").replace("$TURN", ".trans"),
+    "mma_m16n8k16": """
         // A warp adds a (16 x 16) times b (16 x 8) to the sums.
-        static inline float4 multiply_squares(uint4 a, uint2 b, float4 sums) {
+        static inline float4 mma_m16n8k16(uint4 a, uint2 b, float4 sums) {
             float x = sums.x, y = sums.y, z = sums.z, w = sums.w;
             __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                 : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
             return (float4)(x, y, z, w);
         }""",
-    "exchange": """
+    "shfl_bfly": """
         // The value of the thread whose number in the warp differs by these bits.
-        static inline float2 exchange(float2 mine, int bits) {
+        static inline float2 shfl_bfly(float2 mine, int bits) {
             float x, y;
             __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(x) : "f"(mine.x), "r"(bits));
             __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(y) : "f"(mine.y), "r"(bits));

@@ -168,7 +168,7 @@ class Staging:
             source, start = locator.found or (tile, None)
             if start is not None and start.multiple_of(lanes) and source.stored == tile.stored:
                 target, present = tile.pointer(str(offset.with_lane(ZERO))), " & ".join(locator.conditions) or "1"
-                copy = f"copy_async{nbytes}({target}, {source.pointer(str(start))}, {present});"
+                copy = f"cp_async{nbytes}({target}, {source.pointer(str(start))}, {present});"
                 self._fetches.append(f"{loop} {{\n{locator}\n{copy}\n}}")
                 return
         fetch, stash = self.kernel.scope(lanes), self.kernel.scope(lanes)

@@ -89,7 +89,9 @@ class Memory(NamedTuple):
     def _place(self, offset: str, lanes: int, aligned: bool, const: str = "") -> str:
         if lanes == 1:
             return f"{self.name}[{offset}]"
-        pointee = ("" if aligned else "loose_") + vector_type("ushort" if self.stored == "half" else self.stored, lanes)
+        pointee = ("" if aligned else "unaligned_") + vector_type(
+            "ushort" if self.stored == "half" else self.stored, lanes
+        )
         return f"*({self.space} {const}{pointee}*)({self.pointer(offset)})"
 
     def load(self, offset: str, lanes: int, aligned: bool) -> Value:

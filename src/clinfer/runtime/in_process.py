@@ -15,8 +15,8 @@ from clinfer.runtime.arena import Arena
 from clinfer.runtime.executor import Executor, Numbers, Stretch
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.resources import Resources
+from clinfer.runtime.size_table import SizeTable
 from clinfer.runtime.slots import Allocate
-from clinfer.runtime.table import Table
 from clinfer.runtime.transfers import downloaded
 
 
@@ -52,7 +52,7 @@ class InProcessExecutor(Executor):
 
     def _fill_in(self, chains: list[Chain]) -> None:
         """One row for each link."""
-        self._table = table = Table(self._places)
+        self._table = table = SizeTable(self._places)
         self._first = tables.first_row(self._threads)
         self._width = max(tables.row_width(link) for chain in chains for link in chain.links)
         self._rows: list[int] = []

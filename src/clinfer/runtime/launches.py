@@ -18,7 +18,7 @@ from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
 from clinfer.runtime.arena import Arena
 from clinfer.runtime.refusals import GroupTooLarge
 from clinfer.runtime.resources import Resources
-from clinfer.runtime.table import Table
+from clinfer.runtime.size_table import SizeTable
 
 if TYPE_CHECKING:
     from clinfer.runtime.executor import Executor
@@ -48,7 +48,7 @@ class Launches:
         held = ((number, self._buffers[number]) for number in used)
         self._weights = {number: resources.weights(each) for number, each in held if isinstance(each, Weights)}
 
-        self._table = Table({formula: at for at, formula in enumerate(executor.formulas)})
+        self._table = SizeTable({formula: at for at, formula in enumerate(executor.formulas)})
         self._in_bytes: list[int] = []
         """The cells that the device wants in units."""
         self._first_cell = {command: self._fill_in(command) for command in commands}

@@ -16,7 +16,7 @@ from clinfer.runtime.launches import Launches
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.refusals import LaunchRefused
 from clinfer.runtime.resources import Resources
-from clinfer.runtime.slots import Allocate, Slot
+from clinfer.runtime.slots import Allocate, StreamSlot
 from clinfer.runtime.transfers import downloaded
 
 log = logging.getLogger("clinfer")
@@ -96,7 +96,7 @@ class QueueExecutor(Executor):
 
         outputs = {name: self._output(output, allocate) for name, output in self.executable.outputs.items()}
         may_fault = self._checks_indices or self.launches.chained
-        if isinstance(allocate, Slot) and transfers.end_if_unused():
+        if isinstance(allocate, StreamSlot) and transfers.end_if_unused():
             if may_fault:
                 allocate.fault = allocate(4)
                 queue.copy(resources.fault, allocate.fault, 4)

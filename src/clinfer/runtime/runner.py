@@ -19,7 +19,7 @@ SHAPES_KEPT = 256
 Values = dict[str, Any]
 
 
-class Entry(Protocol):
+class StageStart(Protocol):
     """Where a stage begins."""
 
     @property
@@ -44,7 +44,7 @@ class Runner:
 
     def __init__(self, queue: Queue | None) -> None:
         self._queue = queue
-        self._stages: WeakKeyDictionary[Entry, _Stage] = WeakKeyDictionary()
+        self._stages: WeakKeyDictionary[StageStart, _Stage] = WeakKeyDictionary()
 
     def run(
         self, make: Make, entry: Any, values: Values, recorder: Recorder, allocate: Allocate | None = None
@@ -64,7 +64,7 @@ class Runner:
                 fresh = {}
         return fresh
 
-    def select(self, make: Make, entry: Entry, values: Values) -> tuple[Executor, Numbers]:
+    def select(self, make: Make, entry: StageStart, values: Values) -> tuple[Executor, Numbers]:
         stage = self._stages.get(entry) or self._stages.setdefault(entry, _Stage())
         needed: Any = map(values.get, entry.needs)
         key = tuple([(each.shape, each.dtype) if hasattr(each, "dtype") else type(each) for each in needed])
@@ -97,7 +97,7 @@ class Runner:
             if self._queue and isinstance(values[name], DeviceArray):
                 values[name] = downloaded(self._queue, values[name])
 
-    def executors(self, entry: Entry | None = None) -> list[Executor]:
+    def executors(self, entry: StageStart | None = None) -> list[Executor]:
         """Those that are kept, for one stage or for all."""
         stages = [stage for each, stage in self._stages.items() if entry is None or each is entry]
         return [executor for stage in stages for executor in stage.executors]

@@ -8,7 +8,7 @@ Allocate = Callable[[int], Buffer]
 """Gives a buffer of at least so many bytes."""
 
 
-class Slot:
+class StreamSlot:
     """Allocates for one item of a stream, and for later ones again.
 
     A run that is given a slot may return before its kernels end. It then copies their report of faults to `fault`.

@@ -11,7 +11,7 @@ import numpy as np
 from clinfer.errors import ClosedError
 from clinfer.opencl import Context, DeviceArray, Event
 from clinfer.opencl.driver import calls
-from clinfer.runtime.slots import Allocate, Slot
+from clinfer.runtime.slots import Allocate, StreamSlot
 from clinfer.runtime.transfers import Transfers
 
 IN_FLIGHT = 2
@@ -21,7 +21,7 @@ Run = Callable[[Values, Allocate | None], Values]
 
 
 class _Item(NamedTuple):
-    slot: Slot
+    slot: StreamSlot
     inputs: Values
     outputs: Values
     done: Event
@@ -33,7 +33,7 @@ class Pipeline:
     def __init__(self, context: Context, run: Run) -> None:
         self._context, self._run = context, run
         self._queue, self._transfers = context.new_queue(), Transfers(context)
-        self._slots = deque(Slot(context) for _ in range(IN_FLIGHT))
+        self._slots = deque(StreamSlot(context) for _ in range(IN_FLIGHT))
         self._pending: deque[_Item] = deque()
         self._lock, self._closed = threading.RLock(), False
 
@@ -69,7 +69,7 @@ class Pipeline:
             self._pending.append(_Item(slot, inputs, outputs, self._context.queue.marker()))
             self._context.queue.flush()
 
-    def _taken(self, value: Any, slot: Slot) -> Any:
+    def _taken(self, value: Any, slot: StreamSlot) -> Any:
         """A copy, since the producer may now overwrite its own."""
         if not isinstance(value, np.ndarray | DeviceArray) or value.dtype.hasobject:
             return deepcopy(value)

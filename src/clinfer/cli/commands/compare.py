@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from clinfer.backends.names import parse_backends
 from clinfer.cli.comparison_report import as_json, show
 from clinfer.cli.inputs.array_files import load_arrays
 from clinfer.cli.inputs.gathering import gather_inputs
 from clinfer.cli.options import AsJson, InputOptions, SessionOptions, split_names
 from clinfer.cli.terminal import complain, note, print_json, progress_bar
+from clinfer.compiler.backends import parse_backends
 from clinfer.diagnosis import comparison
 from clinfer.diagnosis.comparison import Setup
 from clinfer.errors import OptionError

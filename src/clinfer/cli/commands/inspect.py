@@ -15,7 +15,7 @@ from clinfer.cli.spelling import counted, schedule, shape, size
 from clinfer.cli.terminal import heading, number, print_json, say, source_code, table, word
 from clinfer.formats.model import TensorInfo
 from clinfer.graph import Layer
-from clinfer.inspection import Inspection, Step
+from clinfer.inspection import InspectedStep, Inspection
 from clinfer.session import Session
 
 
@@ -84,7 +84,7 @@ def _print_steps(found: Inspection) -> None:
         say(f"Folded away or not reached: {_operators(found.folded)}.")
 
 
-def _description(step: Step) -> list[str]:
+def _description(step: InspectedStep) -> list[str]:
     operators = " + ".join(layer.operator for layer in step.layers) or "copy"
     return [
         operators if step.shape is None else f"{operators} {shape(step.shape)}",
@@ -97,7 +97,7 @@ def _operators(layers: Iterable[Layer]) -> str:
     return ", ".join(f"{count} {name}" for name, count in Counter(layer.operator for layer in layers).most_common())
 
 
-def _print_memory(memory: inspection.Memory) -> None:
+def _print_memory(memory: inspection.MemoryUse) -> None:
     sizes = {
         "weights": memory.weights,
         "arena for activations": memory.arena,
@@ -108,7 +108,7 @@ def _print_memory(memory: inspection.Memory) -> None:
     table(["part", number("size")], [(name, size(nbytes)) for name, nbytes in sizes.items()])
 
 
-def _print_sources(steps: Sequence[Step]) -> None:
+def _print_sources(steps: Sequence[InspectedStep]) -> None:
     users: dict[str, list[str]] = {}
     for position, step in enumerate(steps, 1):
         if step.source:

@@ -49,13 +49,15 @@ def _show(report: Report) -> None:
     device = report.device
     say(f"{device['name']} ({device['platform']} {device['driver_version']}), whose own family is {report.family}")
     say()
-    ways: defaultdict[tuple[str, ...], list[Outcome]] = defaultdict(list)
+    configurations: defaultdict[tuple[str, ...], list[Outcome]] = defaultdict(list)
     for each in report.outcomes:
-        ways[tuple(each.check.split("/")[:2])].append(each)
+        configurations[tuple(each.check.split("/")[:2])].append(each)
     rows = []
-    for way, outcomes in ways.items():
+    for configuration, outcomes in configurations.items():
         errors = [each.error or 0.0 for each in outcomes if each.status == "passed"]
-        rows.append((*way, str(len(errors)), str(len(outcomes) - len(errors)), f"{max(errors, default=0):.1e}"))
+        rows.append(
+            (*configuration, str(len(errors)), str(len(outcomes) - len(errors)), f"{max(errors, default=0):.1e}")
+        )
     table([word("family"), word("precision"), number("passed"), number("failed"), number("largest error")], rows)
     if not report.failures:
         heading(f"{counted(len(report.outcomes), 'check')} passed.")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from clinfer.backends.names import parse_backends
 from clinfer.compat.errors import translated
 from clinfer.compat.options import flag, names, parsed, session_options
+from clinfer.compiler.backends import parse_backends
 from clinfer.errors import Error, OptionError
 
 _STOOD_IN_FOR = ("clinfer", "armnn", "gpu", "xnnpack")

@@ -24,7 +24,7 @@ _BLOCKWISE, _BLOCK_SIZE_FIELD = 2, 8
 
 
 @dataclass(frozen=True)
-class Signature:
+class SignatureDef:
     """Tensors' indices, by name in alphabetical order."""
 
     subgraph: int
@@ -127,12 +127,12 @@ def _integers(table: Any, field: str) -> Array:
     return np.array(vector(table, field), np.int64).astype(np.int32)
 
 
-def _signature(table: Any) -> Signature:
+def _signature(table: Any) -> SignatureDef:
     def indices(side: str) -> dict[str, int]:
         entries = map(getattr(table, side), range(getattr(table, f"{side}Length")()))
         return dict(sorted((text(each.Name()), each.TensorIndex()) for each in entries))
 
-    return Signature(table.SubgraphIndex(), indices("Inputs"), indices("Outputs"))
+    return SignatureDef(table.SubgraphIndex(), indices("Inputs"), indices("Outputs"))
 
 
 def _quantization(table: Any) -> Details:

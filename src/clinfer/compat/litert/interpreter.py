@@ -11,8 +11,8 @@ import numpy as np
 
 from clinfer.compat.errors import failure
 from clinfer.compat.litert.delegates import Delegate
-from clinfer.compat.litert.details import Details, ModelFile, Signature, as_index
-from clinfer.compat.litert.subgraph import Subgraph
+from clinfer.compat.litert.details import Details, ModelFile, SignatureDef, as_index
+from clinfer.compat.litert.subgraph import SubgraphView
 from clinfer.compat.options import with_cpu_threads
 from clinfer.errors import InputError, ModelError, OptionError
 from clinfer.graph import Array
@@ -27,7 +27,7 @@ class OpResolverType(enum.Enum):
 
 
 class SignatureRunner:
-    def __init__(self, subgraph: Subgraph, signature: Signature) -> None:
+    def __init__(self, subgraph: SubgraphView, signature: SignatureDef) -> None:
         self._subgraph, self._signature = subgraph, signature
 
     def __call__(self, /, **inputs: Any) -> dict[str, Array]:
@@ -79,7 +79,7 @@ class Interpreter:
             num_threads = delegate.threads or num_threads
         self._options = functools.partial(with_cpu_threads, options, num_threads)
         self._file = ModelFile(_content(model_path, model_content))
-        self._subgraphs: dict[int, Subgraph] = {}
+        self._subgraphs: dict[int, SubgraphView] = {}
         self._main = self._subgraph(0)
 
     @property
@@ -136,9 +136,9 @@ class Interpreter:
         signature = signatures[signature_key]
         return SignatureRunner(self._subgraph(signature.subgraph), signature)
 
-    def _subgraph(self, index: int) -> Subgraph:
+    def _subgraph(self, index: int) -> SubgraphView:
         if index not in self._subgraphs:
-            self._subgraphs[index] = Subgraph(self._file, index, self._options)
+            self._subgraphs[index] = SubgraphView(self._file, index, self._options)
         return self._subgraphs[index]
 
 

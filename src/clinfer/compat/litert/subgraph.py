@@ -13,7 +13,7 @@ from clinfer.errors import Error, InputError, UnsupportedError
 from clinfer.graph import Array, Shape
 
 
-class Subgraph:
+class SubgraphView:
     """Tensors go by their indices in the file."""
 
     def __init__(self, file: ModelFile, index: int, options: Callable[[], Mapping[str, Any]]) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from clinfer import opencl
-from clinfer.backends.names import parse_backends
 from clinfer.compat.onnxruntime import probe
 from clinfer.compat.onnxruntime.providers import Requests, expected_gpu, numbered_device
 from clinfer.compat.options import with_cpu_threads
+from clinfer.compiler.backends import parse_backends
 from clinfer.formats import SharedModel, load_model
 from clinfer.formats.model import Model, TensorInfo
 from clinfer.opencl import Device

@@ -87,11 +87,11 @@ class TensorAttention(Schedule):
                 if ({first_key} + x < {heads.keys} && {first_query} + y < {heads.queries}) {{
                     float4 score[{2 * self.keys}] = {{0}};
                     {unrolled("d", depth // 16)} {{
-                        const uint4 q = load_square(queries + (y + line) * {depth + 8} + d * 16 + side);
+                        const uint4 q = ldmatrix_x4(queries + (y + line) * {depth + 8} + d * 16 + side);
                         {unrolled("j", self.keys)} {{
-                            const uint4 k = load_square(keys + (x + j * 16 + line) * {depth + 8} + d * 16 + side);
-                            score[2 * j] = multiply_squares(q, k.even, score[2 * j]);
-                            score[2 * j + 1] = multiply_squares(q, k.odd, score[2 * j + 1]);
+                            const uint4 k = ldmatrix_x4(keys + (x + j * 16 + line) * {depth + 8} + d * 16 + side);
+                            score[2 * j] = mma_m16n8k16(q, k.even, score[2 * j]);
+                            score[2 * j + 1] = mma_m16n8k16(q, k.odd, score[2 * j + 1]);
                         }}
                     }}
                     float2 top = highest;
@@ -104,8 +104,8 @@ class TensorAttention(Schedule):
                         }}
                         top = fmax(top, fmax(score[j].even, score[j].odd));
                     }}
-                    top = fmax(top, exchange(top, 1));
-                    top = fmax(top, exchange(top, 2));
+                    top = fmax(top, shfl_bfly(top, 1));
+                    top = fmax(top, shfl_bfly(top, 2));
                     const float2 base = top == -INFINITY ? (float2)(0.0f) : top, fade = native_exp(highest - base);
                     highest = top;
                     total *= fade;
@@ -118,9 +118,9 @@ class TensorAttention(Schedule):
                         const uint4 weights = as_uint4(halved_float8((float8)(score[2 * k], score[2 * k + 1])));
                         {unrolled("j", width // 16)} {{
                             const int key = x + k * 16 + line;
-                            const uint4 v = load_square_turned(values + key * {width + 8} + j * 16 + side);
-                            mixed[2 * j] = multiply_squares(weights, v.lo, mixed[2 * j]);
-                            mixed[2 * j + 1] = multiply_squares(weights, v.hi, mixed[2 * j + 1]);
+                            const uint4 v = ldmatrix_x4_trans(values + key * {width + 8} + j * 16 + side);
+                            mixed[2 * j] = mma_m16n8k16(weights, v.lo, mixed[2 * j]);
+                            mixed[2 * j + 1] = mma_m16n8k16(weights, v.hi, mixed[2 * j + 1]);
                         }}
                     }}
                 }}
@@ -129,8 +129,8 @@ class TensorAttention(Schedule):
             // Each slice leaves, for each query, its mix followed by its highest score and its total.
             __local float* const parts = (__local float*)shared;
             __local float* const mine = parts + (slice * {tall} + y + thread / 4) * {width + 8};
-            total += exchange(total, 1);
-            total += exchange(total, 2);
+            total += shfl_bfly(total, 1);
+            total += shfl_bfly(total, 2);
             {each_mixed} {{
                 *(__local float2*)(mine + j * 8 + thread % 4 * 2) = mixed[j].lo;
                 *(__local float2*)(mine + {8 * (width + 8)} + j * 8 + thread % 4 * 2) = mixed[j].hi;

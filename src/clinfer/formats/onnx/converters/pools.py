@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from clinfer.formats.onnx.converters.base import Converter, StageBuilder
-from clinfer.formats.onnx.converters.windows import Window, window_of
+from clinfer.formats.onnx.converters.windows import WindowAttributes, window_of
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor, compose
 from clinfer.graph.windows import average_pool
 
 
-def _with_overhang(node: Node, window: Window, extents: Sequence[int]) -> Window:
+def _with_overhang(node: Node, window: WindowAttributes, extents: Sequence[int]) -> WindowAttributes:
     """Pads for a last, partial window, unless that would start beyond the input.
 
     ceil_mode adds one. So does a window a little larger than its input, since ONNX's division rounds towards zero.
@@ -33,13 +33,13 @@ def _max_pool(b: StageBuilder, node: Node, x: Tensor) -> tuple[Tensor, Tensor | 
     return y, _max_places(b, node, x, y, window) if node.wants(1) else None
 
 
-def _tap(window: Window, tap: Sequence[int], counts: Sequence[int]) -> list[slice]:
+def _tap(window: WindowAttributes, tap: Sequence[int], counts: Sequence[int]) -> list[slice]:
     """What one place in the window sees of the padded [batch, channels, *spatial], at all the window's positions."""
     axes = zip(tap, window.dilations, window.strides, counts, strict=True)
     return [slice(None)] * 2 + [slice(at * gap, at * gap + count * step, step) for at, gap, step, count in axes]
 
 
-def _max_places(b: StageBuilder, node: Node, x: Tensor, maxima: Tensor, window: Window) -> Tensor:
+def _max_places(b: StageBuilder, node: Node, x: Tensor, maxima: Tensor, window: WindowAttributes) -> Tensor:
     """Where in the flattened input each maximum first occurs."""
     order = range(2, x.rank) if node.get("storage_order") else range(x.rank - 1, 1, -1)
     places, stride = b.constant(0, np.int32), 1

@@ -10,7 +10,7 @@ from clinfer.graph.windows import Pads, same_pads
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-class Window(NamedTuple):
+class WindowAttributes(NamedTuple):
     size: Sequence[int]
     strides: Sequence[int]
     dilations: Sequence[int]
@@ -25,7 +25,7 @@ class Window(NamedTuple):
         return [(extent + sum(pair) - span) // stride + 1 for extent, pair, span, stride in axes]
 
 
-def window_of(node: Node, extents: Sequence[int], size: Sequence[int]) -> Window:
+def window_of(node: Node, extents: Sequence[int], size: Sequence[int]) -> WindowAttributes:
     rank = len(extents)
     strides, dilations = node.get("strides") or [1] * rank, node.get("dilations") or [1] * rank
     flat = node.get("pads") or [0] * 2 * rank
@@ -36,4 +36,4 @@ def window_of(node: Node, extents: Sequence[int], size: Sequence[int]) -> Window
     pads: Pads = [(0, 0)] * rank if auto == "VALID" else list(zip(flat[:rank], flat[rank:], strict=True))
     if auto.startswith("SAME"):
         pads = [(a, z) if auto == "SAME_UPPER" else (z, a) for a, z in same_pads(extents, size, strides, dilations)]
-    return Window(size, strides, dilations, pads)
+    return WindowAttributes(size, strides, dilations, pads)

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.backends.fusion import Group
 from clinfer.compiler.compiler import Compilation
+from clinfer.compiler.fusion import Group
 from clinfer.compiler.partition import lowered
+from clinfer.compiler.passes.precision import LARGEST_HALF
 from clinfer.diagnosis.differences import Difference, difference, flattened
 from clinfer.formats.model import Values
 from clinfer.graph import Array, Graph, Layer, Shape, Tensor, evaluate
 from clinfer.graph.dims import value_of
 from clinfer.graph.reference import each_value
 from clinfer.graph.tensor import ancestry
-from clinfer.passes.precision import LARGEST_HALF
 from clinfer.runtime.executor import Executor
 from clinfer.runtime.recording import Recorder
 from clinfer.session import Session, internals
@@ -41,7 +41,7 @@ class Stored:
     """How many times the error exceeds that of the kernel's inputs, or that of one rounding."""
 
 
-class Watch(Recorder):
+class RunTrace(Recorder):
     """One run of a session that does not reuse tensors. Errors count from the start of each stage of the model."""
 
     def __init__(self, session: Session, feeds: Mapping[str, Any]) -> None:
@@ -133,7 +133,7 @@ class Watch(Recorder):
 def _layers_behind(tensor: Tensor, group: Group) -> set[Layer]:
     seen, waiting = {tensor}, [tensor]
     while waiting:
-        inside = {each for each in waiting.pop().inputs if each in group.members or each in group.loose}
+        inside = {each for each in waiting.pop().inputs if each in group.members or each in group.inlined}
         waiting += inside - seen
         seen |= inside
     return {layer for node in seen for layer in node.layers}

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from clinfer.compiler.passes.rewrite import layers_of, rewrite, sole_consumers, split_constant
 from clinfer.graph import Builder, Graph, Tensor
-from clinfer.passes.rewrite import layers_of, rewrite, sole_consumers, split_constant
 
 
 def merge_siblings(graph: Graph) -> Graph:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.graph import Builder, Graph, Shape, Tensor
 from clinfer.graph.dims import exact_quotient
 from clinfer.graph.operators import OPERATORS, Kind
-from clinfer.passes.rewrite import rewrite
 
 _PER_AXIS = ("starts", "steps", "shape", "pads")
 _ALL_OPERANDS = ("concat",)

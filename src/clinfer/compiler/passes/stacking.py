@@ -6,10 +6,10 @@ by the same program however many there are.
 
 from collections.abc import Mapping
 
+from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.graph import Builder, Graph, Tensor
 from clinfer.graph.dims import typical
 from clinfer.graph.operators import OPERATORS, Kind
-from clinfer.passes.rewrite import rewrite
 
 STACKED_PARTS = 16
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.graph import Builder, Graph, Tensor
 from clinfer.graph.dims import is_symbolic
 from clinfer.graph.operators import OPERATORS, Kind
-from clinfer.passes.rewrite import rewrite
 
 
 def split_group_axes(graph: Graph) -> Graph:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.graph import Array, Builder, Graph, Tensor
 from clinfer.graph.dims import is_symbolic
-from clinfer.passes.rewrite import rewrite
 
 TILE, SPAN = 4, 6
 FEWEST_CHANNELS = 32

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from clinfer.diagnosis.watching import Stored
+from clinfer.diagnosis.trace import Stored
 
 MOST_TRIALS = 24
 """For dropping layers again. Each compiles the kernels that changed."""

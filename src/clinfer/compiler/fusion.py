@@ -1,7 +1,7 @@
 """Gathers nodes into groups, each of which becomes one kernel or one step on the host.
 
-A node ends up in one of three ways. It anchors a group. It joins its producer's group, and is computed just before
-the store. Or it stays loose: an expression that is computed again in the loads of whoever reads it.
+A node ends up in one of three configurations. It anchors a group. It joins its producer's group, and is computed just before
+the store. Or it is inlined: an expression that is computed again in the loads of whoever reads it.
 """
 
 from __future__ import annotations
@@ -10,17 +10,17 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from clinfer.compiler.passes.stacking import STACKED_PARTS
 from clinfer.graph import Graph, Layer, Tensor
 from clinfer.graph.dims import typical
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.graph.operators.movement import VIEWS
-from clinfer.passes.stacking import STACKED_PARTS
 
 MOST_MEMBERS = 96
 MOST_BUFFERS = 48
 """Inputs and outputs. Each takes 16 of the 1,024 bytes of arguments that OpenCL promises."""
 CHEAP = 4
-"""A loose expression up to this cost may be computed several times over."""
+"""An inlined expression up to this cost may be computed several times over."""
 COSTLIEST = 48
 
 _SIMPLE = ("add", "sub", "mul", "neg", "max", "min", "where", "cast", "not", "and", "or", "equal", "less", "less_equal")
@@ -34,7 +34,7 @@ class Group:
     refusal: str | None = None
     members: dict[Tensor, object] = field(default_factory=dict)
     """Each with a token for the order of its elements: equal tokens and shapes mean equal positions."""
-    loose: dict[Tensor, None] = field(default_factory=dict)
+    inlined: dict[Tensor, None] = field(default_factory=dict)
     inputs: dict[Tensor, None] = field(default_factory=dict)
     outputs: list[Tensor] = field(default_factory=list)
 
@@ -50,7 +50,7 @@ class Group:
     @property
     def layers(self) -> tuple[Layer, ...]:
         """The anchor's first."""
-        return tuple(dict.fromkeys(layer for node in (*self.members, *self.loose) for layer in node.layers))
+        return tuple(dict.fromkeys(layer for node in (*self.members, *self.inlined) for layer in node.layers))
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class _Fusion:
         self.clock = 0
         self.awaited: set[Group] = set()
         self.cost: dict[Tensor, int] = {}
-        """Of the loose nodes."""
+        """Of the inlined nodes."""
 
     def run(self, refusal: Callable[[Tensor], str | None]) -> list[Group]:
         for node in self.graph.nodes:
@@ -103,7 +103,7 @@ class _Fusion:
                 self._start(node, reason)
             elif not self._join(node):
                 self._prepare_operands(node, kind)
-                if kind in (Kind.ELEMENTWISE, Kind.MOVEMENT) and self._may_stay_loose(node):
+                if kind in (Kind.ELEMENTWISE, Kind.MOVEMENT) and self._may_be_inlined(node):
                     self.cost[node] = self._cost_of(node)
                 else:
                     self._start(node)
@@ -129,7 +129,7 @@ class _Fusion:
         )
         return own + operands
 
-    def _may_stay_loose(self, node: Tensor) -> bool:
+    def _may_be_inlined(self, node: Tensor) -> bool:
         readers = self.consumers[node]
         while len(readers) == 1 and readers[0].op == "reshape":
             readers = self.consumers[readers[0]]
@@ -153,7 +153,7 @@ class _Fusion:
         return False
 
     def _prepare_operands(self, node: Tensor, kind: Kind) -> None:
-        """Stores the loose operands that the node would compute too many times, or that read too many buffers."""
+        """Stores the inlined operands that the node would compute too many times, or that read too many buffers."""
         costly = sum(map(self._total_cost, node.inputs)) > MOST_BUFFERS // 4
         if is_stack(node) or (costly and _buffers(self._reads(node.inputs)[1]) >= MOST_BUFFERS):
             for source in node.inputs:
@@ -187,15 +187,15 @@ class _Fusion:
         self.clock += 1
         self.turn[group] = self.clock
 
-    def _add(self, group: Group, node: Tensor, order: object, loose: list[Tensor], inputs: list[Tensor]) -> None:
+    def _add(self, group: Group, node: Tensor, order: object, inlined: list[Tensor], inputs: list[Tensor]) -> None:
         group.members[node] = order
-        group.loose.update(dict.fromkeys(loose))
+        group.inlined.update(dict.fromkeys(inlined))
         group.inputs.update(dict.fromkeys(inputs))
         self.owner[node] = group
         self.awaited.update(self.owner[each] for each in inputs if each in self.owner)
 
     def _reads(self, operands: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The loose nodes behind the operands, and the tensors in memory behind those."""
+        """The inlined nodes behind the operands, and the tensors in memory behind those."""
         seen: dict[Tensor, None] = {}
         stack = list(operands)[::-1]
         while stack:
@@ -211,15 +211,15 @@ class _Fusion:
             order = self._order_in(group, node)
             if order is None or not self._has_room(group, node):
                 continue
-            loose, inputs = self._reads(source for source in node.inputs if source not in group.members)
+            inlined, inputs = self._reads(source for source in node.inputs if source not in group.members)
             needed = {self.owner[each] for each in inputs if each in self.owner}
-            if group in needed or self._is_crowded(group, inputs) or any(map(group.members.__contains__, loose)):
+            if group in needed or self._is_crowded(group, inputs) or any(map(group.members.__contains__, inlined)):
                 continue
             if any(self.turn[each] > self.turn[group] for each in needed):
                 if group in self.awaited:
                     continue
                 self._move_last(group)
-            self._add(group, node, order, loose, inputs)
+            self._add(group, node, order, inlined, inputs)
             return True
         return False
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
+from clinfer.compiler.passes.rewrite import rewrite, with_inputs
 from clinfer.graph import Builder, Graph, Tensor
-from clinfer.passes.rewrite import rewrite, with_inputs
 
 
 def copy_for_control(graph: Graph, is_body: bool, moving: Collection[Tensor]) -> Graph:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.graph import Builder, Graph, Tensor
-from clinfer.passes.rewrite import rewrite
 
 _WHOLE_TILES = 64
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from core.harness import Rig, Sketch, Way, assert_close
+from core.harness import Configuration, Fixture, GraphBuilder, assert_close
 
+from clinfer.compiler.passes import one_by_one
 from clinfer.graph import evaluate
 from clinfer.opencl import DeviceArray
-from clinfer.passes import one_by_one
 from clinfer.runtime.recording import Recorder
 
 APART = {
@@ -34,7 +34,7 @@ def no_cache(monkeypatch):
 
 
 def drawn(tails):
-    b = Sketch()
+    b = GraphBuilder()
     x = b.conv(b.floats(4, 4, 4, 3), b.weights(1, 1, 3, 16), (1, 1), (1, 1), [(0, 0)] * 2)
     return b.graph([tail(b, x) for tail in tails]), b.feeds
 
@@ -47,7 +47,7 @@ def test_items_that_meet_stay_together(name):
 
 def test_items_that_stay_apart_give_the_same_results(context_on):
     context, (graph, feeds) = context_on("cpu"), drawn(APART.values())
-    got, plan = Rig(context, Way("cpu")).run(graph, feeds)
+    got, plan = Fixture(context, Configuration("cpu")).run(graph, feeds)
     assert plan.blueprint.items == plan.launch_count == 4
     on_device = plan.run(
         {"x0": DeviceArray(context.upload(feeds["x0"]), (4, 4, 4, 3), "f4")}, Recorder(), context.buffer

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from clinfer.compiler.passes.rewrite import rewrite, scalar_of, sole_consumers
 from clinfer.graph import Builder, Graph, Tensor
-from clinfer.passes.rewrite import rewrite, scalar_of, sole_consumers
 
 _SMOOTH = ("erf", "tanh", "sigmoid", "exp", "softmax")
 """Consumers that a last-bit difference cannot flip, as it could a rounding or a comparison."""

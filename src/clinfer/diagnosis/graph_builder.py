@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from clinfer.graph import Array, Builder, Graph, Layer, Tensor
 
 Outputs = Tensor | list[Tensor] | dict[str, Tensor]
-Case = Callable[["Sketch"], Outputs]
+Case = Callable[["GraphBuilder"], Outputs]
 
 
 @functools.cache
@@ -20,7 +20,7 @@ def _layer(op: str, number: int) -> Layer:
     return Layer(f"{op}{number}", op)
 
 
-class Sketch(Builder):
+class GraphBuilder(Builder):
     """A builder that makes up seeded inputs, and credits each node to a layer of its own."""
 
     def __init__(self, half: bool = False, seed: int = 0) -> None:

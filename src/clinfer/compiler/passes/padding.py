@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from clinfer.compiler.passes.rewrite import layers_of, rewrite, scalar_of
 from clinfer.graph import Builder, Graph, Tensor
 from clinfer.graph.operators.reduction import identity
-from clinfer.passes.rewrite import layers_of, rewrite, scalar_of
 
 
 def fold_padding(graph: Graph) -> Graph:

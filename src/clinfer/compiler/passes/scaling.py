@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from clinfer.compiler.passes.rewrite import layers_of, rewrite, sole_consumers, split_constant
 from clinfer.graph import Builder, Graph, Tensor
-from clinfer.passes.rewrite import layers_of, rewrite, sole_consumers, split_constant
 
 
 def fold_scaling(graph: Graph) -> Graph:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.graph import Builder, Graph, Tensor
-from clinfer.passes.rewrite import rewrite
 
 
 def widen_groups(graph: Graph, lanes: int) -> Graph:

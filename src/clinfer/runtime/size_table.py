@@ -8,7 +8,7 @@ from clinfer.graph import Array
 from clinfer.graph.dims import Dim
 
 
-class Table:
+class SizeTable:
     """Each cell is a size, plus the place of one of the executable's buffers if it has one."""
 
     def __init__(self, places: Mapping[int, int]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from clinfer.compiler.passes.rewrite import split_constant
 from clinfer.graph import Constant, DType, Graph, Tensor
 from clinfer.graph.operators.movement import VIEWS
-from clinfer.passes.rewrite import split_constant
 
 Bounds = tuple[int, int]
 
@@ -17,7 +17,7 @@ def extremes(constant: Constant) -> Bounds:
     return (int(values.min()), int(values.max())) if values.size else (0, 0)
 
 
-def shortened(graph: Graph, extremes: Callable[[Constant], Bounds], to_bytes: bool) -> dict[Tensor, DType]:
+def narrow_operands(graph: Graph, extremes: Callable[[Constant], Bounds], to_bytes: bool) -> dict[Tensor, DType]:
     """Bytes that were widened and perhaps moved by a zero point, and the weights that they are multiplied by.
 
     With `to_bytes`, a product of unsigned by signed bytes keeps both as they are. All else gets 16 bits.

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from core.harness import Rig, Sketch, Way, assert_close
+from core.harness import Configuration, Fixture, GraphBuilder, assert_close
 
 from clinfer.diagnosis.series import network
 from clinfer.graph import evaluate
@@ -16,11 +16,11 @@ from clinfer.runtime.recording import ProfileRecorder, Recorder
 
 @pytest.fixture
 def planned(context_on):
-    rig, sketch = Rig(context_on("cpu"), Way("cpu")), Sketch()
-    graph = sketch.graph(network(sketch))
-    first, plan = rig.run(graph, sketch.feeds)
-    assert_close(first["y0"], evaluate(graph, sketch.feeds)["y0"], 1e-4)
-    return rig, plan, sketch.feeds, first["y0"]
+    fixture, builder = Fixture(context_on("cpu"), Configuration("cpu")), GraphBuilder()
+    graph = builder.graph(network(builder))
+    first, plan = fixture.run(graph, builder.feeds)
+    assert_close(first["y0"], evaluate(graph, builder.feeds)["y0"], 1e-4)
+    return fixture, plan, builder.feeds, first["y0"]
 
 
 def test_helpers_may_come_late_leave_or_never_come(planned, monkeypatch):
@@ -34,27 +34,27 @@ def test_helpers_may_come_late_leave_or_never_come(planned, monkeypatch):
 
 
 def test_plans_take_turns_with_one_crew(planned):
-    rig, plan, feeds, wanted = planned
-    sketch = Sketch()
-    other_wanted, other = rig.run(sketch.graph(sketch.apply("tanh", sketch.floats(300, 500))), sketch.feeds)
+    fixture, plan, feeds, wanted = planned
+    builder = GraphBuilder()
+    other_wanted, other = fixture.run(builder.graph(builder.apply("tanh", builder.floats(300, 500))), builder.feeds)
     for _ in range(200):
         np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
-        np.testing.assert_array_equal(other.run(sketch.feeds, Recorder())["y0"], other_wanted["y0"])
+        np.testing.assert_array_equal(other.run(builder.feeds, Recorder())["y0"], other_wanted["y0"])
 
 
 def test_inputs_are_read_where_they_lie_at_any_alignment(context_on):
-    rig, sketch = Rig(context_on("cpu"), Way("cpu")), Sketch()
-    graph = sketch.graph(sketch.matmul(sketch.floats(40, 64), sketch.weights(64, 32)))
-    wanted, plan = rig.run(graph, sketch.feeds)
+    fixture, builder = Fixture(context_on("cpu"), Configuration("cpu")), GraphBuilder()
+    graph = builder.graph(builder.matmul(builder.floats(40, 64), builder.weights(64, 32)))
+    wanted, plan = fixture.run(graph, builder.feeds)
     for shift in (1, 4, 8, 36):
         moved = np.ndarray((40, 64), np.float32, np.empty(40 * 64 * 4 + 64, np.uint8), shift)
-        moved[...] = sketch.feeds["x0"]
+        moved[...] = builder.feeds["x0"]
         np.testing.assert_array_equal(plan.run({"x0": moved}, Recorder())["y0"], wanted["y0"])
 
 
 def test_an_interrupted_profile_leaves_the_plan_usable(planned, monkeypatch):
-    rig, plan, feeds, wanted = planned
-    recorder, readings = ProfileRecorder(rig.context), iter(range(6))
+    fixture, plan, feeds, wanted = planned
+    recorder, readings = ProfileRecorder(fixture.context), iter(range(6))
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
         patch.setattr(time, "perf_counter_ns", lambda: next(readings))
         plan.run(feeds, recorder)
@@ -64,13 +64,13 @@ def test_an_interrupted_profile_leaves_the_plan_usable(planned, monkeypatch):
 def test_busy_sessions_leave_the_driver_to_others(context_on):
     """Helpers that stayed for as long as their session was busy would, between them, hold all its threads."""
     context, enough = context_on("cpu"), threading.Event()
-    sketch = Sketch()
-    graph = sketch.graph(network(sketch))
-    plans = [Rig(context, Way("cpu")).run(graph, sketch.feeds)[1] for _ in range(3)]
+    builder = GraphBuilder()
+    graph = builder.graph(network(builder))
+    plans = [Fixture(context, Configuration("cpu")).run(graph, builder.feeds)[1] for _ in range(3)]
 
     def keep_running(plan):
         while not enough.is_set():
-            plan.run(sketch.feeds, Recorder())
+            plan.run(builder.feeds, Recorder())
 
     def use_the_driver():
         queue, buffer, out = context.new_queue(), context.upload(np.arange(9)), np.empty(9, int)

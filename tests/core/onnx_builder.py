@@ -6,7 +6,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 
-class OnnxSketch:
+class OnnxBuilder:
     """Tensors are names. An operand that is no name is stored in the model."""
 
     def __init__(self, seed=0):

@@ -11,7 +11,7 @@ from clinfer.targets.target import Target
 
 
 @dataclass(frozen=True)
-class Tensor(Staged):
+class TensorCore(Staged):
     """A warp sums `rows` × `vectors` squares of 16, and a work-group is `down` × `across` × `slices` warps."""
 
     name = "tensor"
@@ -71,12 +71,12 @@ class Tensor(Staged):
             {unrolled("part", self.depth // 16)} {{
                 const int k = slice * {self.depth} + part * 16;
                 uint4 a[{self.rows}];
-                {each_row} a[i] = load_square(left + (y + i * 16 + line) * {tiling.left_stride} + k + side);
+                {each_row} a[i] = ldmatrix_x4(left + (y + i * 16 + line) * {tiling.left_stride} + k + side);
                 {each_vector} {{
-                    const uint4 b = load_square_turned(right + (k + line) * {tiling.right_stride} + x + j * 16 + side);
+                    const uint4 b = ldmatrix_x4_trans(right + (k + line) * {tiling.right_stride} + x + j * 16 + side);
                     {each_row} {{
-                        total[i][2 * j] = multiply_squares(a[i], b.lo, total[i][2 * j]);
-                        total[i][2 * j + 1] = multiply_squares(a[i], b.hi, total[i][2 * j + 1]);
+                        total[i][2 * j] = mma_m16n8k16(a[i], b.lo, total[i][2 * j]);
+                        total[i][2 * j + 1] = mma_m16n8k16(a[i], b.hi, total[i][2 * j + 1]);
                     }}
                 }}
             }}"""

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.graph import Builder, Graph, Tensor
-from clinfer.passes.rewrite import rewrite
 
 
 def reduce_global_pools(graph: Graph) -> Graph:

@@ -1,16 +1,16 @@
 """Rewrites of a graph, one a file. Constants and shape arithmetic are already folded by the builder. Internal."""
 
+from clinfer.compiler.passes.attention import fuse_attention
+from clinfer.compiler.passes.global_pooling import reduce_global_pools
+from clinfer.compiler.passes.group_norm import split_group_axes
+from clinfer.compiler.passes.layout import sink_transposes
+from clinfer.compiler.passes.lowering import lower
+from clinfer.compiler.passes.padding import fold_padding
+from clinfer.compiler.passes.scaling import fold_scaling
+from clinfer.compiler.passes.siblings import merge_siblings
+from clinfer.compiler.passes.stacking import stack_evenly
+from clinfer.compiler.passes.winograd import use_winograd
 from clinfer.graph import Graph
-from clinfer.passes.attention import fuse_attention
-from clinfer.passes.global_pooling import reduce_global_pools
-from clinfer.passes.group_norm import split_group_axes
-from clinfer.passes.layout import sink_transposes
-from clinfer.passes.lowering import lower
-from clinfer.passes.padding import fold_padding
-from clinfer.passes.scaling import fold_scaling
-from clinfer.passes.siblings import merge_siblings
-from clinfer.passes.stacking import stack_evenly
-from clinfer.passes.winograd import use_winograd
 
 __all__ = ["optimise"]
 

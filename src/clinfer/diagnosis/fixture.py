@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clinfer.backends.names import parse_backends
+from clinfer.compiler.backends import parse_backends
 from clinfer.compiler.compiler import Compilation, Compiler
 from clinfer.compiler.describe import Fused
 from clinfer.compiler.options import Options
 from clinfer.compiler.scheduling import Scheduled
 from clinfer.compiler.tracing import EntryPoint, Pattern
-from clinfer.diagnosis.sketch import Case, Sketch
+from clinfer.diagnosis.graph_builder import Case, GraphBuilder
 from clinfer.engine.engine import Engine
 from clinfer.errors import DeviceError
 from clinfer.executable import Scratch
@@ -42,7 +42,7 @@ class WrongResult(DeviceError):
     """A kernel ran, and did something else than it should."""
 
 
-class Way(NamedTuple):
+class Configuration(NamedTuple):
     family: str | None
     backend: str = "fused"
     precision: str = "fp32"
@@ -106,12 +106,12 @@ class _GivenGraph:
         return Stage(self.graph)
 
 
-class Rig:
+class Fixture:
     """One device, used in one way."""
 
-    def __init__(self, context: Context, way: Way) -> None:
-        self.context, self.way, self.half = context, way, way.precision == "fp16"
-        self.target = target_for(context, way.family)
+    def __init__(self, context: Context, configuration: Configuration) -> None:
+        self.context, self.configuration, self.half = context, configuration, configuration.precision == "fp16"
+        self.target = target_for(context, configuration.family)
         self.largest_error = 0.0
         self.before_building: Callable[[list[str]], None] | None = None
 
@@ -123,8 +123,8 @@ class Rig:
     @functools.cached_property
     def engine(self) -> Engine:
         """One for all the graphs. It has no tuner, as a check must mean the same on every machine."""
-        options = Options(parse_backends([self.way.backend]), self.half)
-        target = dataclasses.replace(self.target, chains=self.target.chains and self.way.backend == "fused")
+        options = Options(parse_backends([self.configuration.backend]), self.half)
+        target = dataclasses.replace(self.target, chains=self.target.chains and self.configuration.backend == "fused")
         engine = Engine(options, self.context, target)
         engine.compiler = _ChoosingCompiler(options, engine.compiler.target, engine.compiler.chain)
         return engine
@@ -177,10 +177,10 @@ class Rig:
         return outputs
 
     def check(self, case: Case, tolerance: float = 2e-5, choose: Chooser | None = None) -> Compilation:
-        sketch = Sketch(self.half)
-        graph = sketch.graph(case(sketch))
-        got, plan = self.run(graph, sketch.feeds, choose)
-        for name, wanted in evaluate(graph, sketch.feeds).items():
+        builder = GraphBuilder(self.half)
+        graph = builder.graph(case(builder))
+        got, plan = self.run(graph, builder.feeds, choose)
+        for name, wanted in evaluate(graph, builder.feeds).items():
             allowed = max(tolerance, HALF_TOLERANCE * (self.half or wanted.dtype == "f2"))
             error = deviation(got[name], np.asarray(wanted))
             self.largest_error = max(self.largest_error, error)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from clinfer.compiler.passes.rewrite import rewrite, scalar_of, with_inputs
 from clinfer.graph import Builder, Graph, Tensor
 from clinfer.graph.operators.movement import VIEWS
-from clinfer.passes.rewrite import rewrite, scalar_of, with_inputs
 
 
 def move_zero_points(graph: Graph) -> Graph:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from clinfer.compiler.passes.rewrite import layers_of, rewrite, scalar_of, split_constant
 from clinfer.graph import Builder, Graph, Tensor
 from clinfer.graph.dims import is_symbolic
-from clinfer.passes.rewrite import layers_of, rewrite, scalar_of, split_constant
 
 _ABSORBING = -1e30
 """Adding a score to anything this low leaves it as it is, so choosing it and adding it are the same."""

@@ -1,1 +1,0 @@
-"""Who takes which node, and which nodes share a kernel. Internal."""
