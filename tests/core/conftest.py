@@ -11,4 +11,4 @@ def fixture(request, context_on):
         pytest.skip("no NVIDIA GPU of compute capability 8.0 or later")
     fixture = Fixture(context, configuration)
     yield fixture
-    fixture.compiler.release()
+    fixture.engine.release()

@@ -54,7 +54,7 @@ def test_the_option_is_given_exactly_where_the_device_reports_it(open_context, t
     assert len(options) > 1
     fixture = Fixture(context, Configuration(family))
     fixture.check(lambda b: [b.apply("neg", b.floats(64))])
-    fixture.compiler.release()
+    fixture.engine.release()
     assert {OPTION in each for each in options} == {reported}
 
 

@@ -1,4 +1,4 @@
-"""`clinfer doctor` on systems that are really broken in each of the usual configurations, as far as a test can break one."""
+"""`clinfer doctor` on systems that are really broken in each of the usual ways, as far as a test can break one."""
 
 import json
 import os

@@ -315,23 +315,17 @@ def _(operator, d):
 @case("DynamicQuantizeLSTM", tolerance=1e-2)  # Its activations stay in float here.
 def _(operator, d):
     options = d.attributes(direction=["forward", "reverse", "bidirectional"], clip=[0.4], input_forget=[0, 1])
-    configurations, dtype = 1 + (options.get("direction") == "bidirectional"), d.one(np.uint8, np.int8)
+    ways, dtype = 1 + (options.get("direction") == "bidirectional"), d.one(np.uint8, np.int8)
     functions = {
         "activations": ["HardSigmoid", "Softsign", "Tanh"],
         "activation_alpha": [0.3],
         "activation_beta": [0.4],
     }
     options |= {name: values * ways for name, values in d.one({}, functions).items()}
-    shape = d.one((configurations,), (configurations, 12))
+    shape = d.one((ways,), (ways, 12))
     zero = Fixed(np.full(shape, 64 if dtype == np.uint8 else 0, dtype))
-    matrices = [d.stored(d.steps(dtype, configurations, rows, 12)) for rows in (5, 3)]
-    optional = (
-        d.floats(configurations, 24),
-        d.integers(0, 5, 2),
-        d.floats(configurations, 2, 3),
-        d.floats(configurations, 2, 3),
-        d.floats(configurations, 9),
-    )
+    matrices = [d.stored(d.steps(dtype, ways, rows, 12)) for rows in (5, 3)]
+    optional = d.floats(ways, 24), d.integers(0, 5, 2), d.floats(ways, 2, 3), d.floats(ways, 2, 3), d.floats(ways, 9)
     grids = [x for _ in range(2) for x in (Fixed(d.scale(*shape, size=0.004)), zero)]
     return [d.floats(4, 2, 5), *matrices, *map(d.maybe, optional), *grids], options | {"hidden_size": 3, "outputs": 3}
 

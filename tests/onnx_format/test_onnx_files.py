@@ -135,7 +135,7 @@ def test_a_pipe_is_not_waited_for(tmp_path):
 
 @pytest.fixture(params=["models--owner--repo/blobs", "blobs/ab"], ids=["own blobs", "shared blobs"])
 def hub(request, tmp_path, monkeypatch):
-    """The files of the repository owner/repo, served into a cache laid out in either of the client's configurations."""
+    """The files of the repository owner/repo, served into a cache laid out in either of the client's ways."""
     files = {}
 
     def download(repository, name, repo_type, revision):

@@ -130,11 +130,9 @@ def test_einsum(equation, shapes):
     ids=str,
 )
 def test_recurrent(operator, options, lengths, direction):
-    configurations, gates = 1 + (direction == "bidirectional"), {"RNN": 1, "GRU": 3, "LSTM": 4}[operator]
-    weights = [Fixed(floats(configurations, *shape) / 2) for shape in [(gates * 4, 6), (gates * 4, 4), (gates * 8,)]]
-    state = [floats(configurations, 3, 4), floats(configurations, 3, 4, seed=1), floats(configurations, 12)][
-        : 3 if operator == "LSTM" else 1
-    ]
+    ways, gates = 1 + (direction == "bidirectional"), {"RNN": 1, "GRU": 3, "LSTM": 4}[operator]
+    weights = [Fixed(floats(ways, *shape) / 2) for shape in [(gates * 4, 6), (gates * 4, 4), (gates * 8,)]]
+    state = [floats(ways, 3, 4), floats(ways, 3, 4, seed=1), floats(ways, 12)][: 3 if operator == "LSTM" else 1]
     options = {name: value * ways if isinstance(value, list) else value for name, value in options.items()}
     options |= {"hidden_size": 4, "direction": direction, "outputs": 2 + (operator == "LSTM")}
     check(operator, floats(5, 3, 6), *weights, lengths, *state, **options)

@@ -1,6 +1,6 @@
 """Gathers nodes into groups, each of which becomes one kernel or one step on the host.
 
-A node ends up in one of three configurations. It anchors a group. It joins its producer's group, and is computed just before
+A node ends up in one of three ways. It anchors a group. It joins its producer's group, and is computed just before
 the store. Or it is inlined: an expression that is computed again in the loads of whoever reads it.
 """
 

@@ -1,4 +1,4 @@
-"""Runs a model in two configurations, and finds the first layer at which they part."""
+"""Runs a model in two ways, and finds the first layer at which they part."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack

@@ -113,6 +113,8 @@ class Fixture:
         self.context, self.configuration, self.half = context, configuration, configuration.precision == "fp16"
         self.target = target_for(context, configuration.family)
         self.largest_error = 0.0
+        self.executor: Executor | None = None
+        """That of the last graph."""
         self.before_building: Callable[[list[str]], None] | None = None
 
     def limit(self, **limits: int) -> None:
@@ -133,8 +135,8 @@ class Fixture:
         self, graph: Graph, feeds: Mapping[str, Array], choose: Chooser | None = None
     ) -> tuple[dict[str, Array], Compilation]:
         entry = EntryPoint(_GivenGraph(graph), dict.fromkeys(graph.inputs, Pattern(None)))
-        outputs, executor = self.run_stage(entry, feeds, choose)
-        return outputs, self.engine.compilations[executor]
+        outputs, self.executor = self.run_stage(entry, feeds, choose)
+        return outputs, self.engine.compilations[self.executor]
 
     def run_stage(
         self, entry: EntryPoint, feeds: Mapping[str, Array], choose: Chooser | None = None
