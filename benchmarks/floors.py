@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 
-from clinfer.runtime.blueprint import draw_up
 from models import MODELS
 from report import print_table
 
 from clinfer.compiler.backends import parse_backends
 from clinfer.compiler.options import Options
+from clinfer.compiler.partition import partition
 from clinfer.formats import load_model
 from clinfer.kernels import Target
 
@@ -26,11 +26,11 @@ def main() -> None:
         model = load_model(MODELS[name].path())
         for batch, precision in itertools.product((1, 32), FLOPS):
             graph = model.start.trace(MODELS[name].feeds(batch)).graph
-            plan = draw_up(graph, Options(parse_backends(["fused"]), precision == "fp16"), H100)
+            kernels = partition(graph, Options(parse_backends(["fused"]), precision == "fp16"), H100).each_kernel()
             floors = {
-                "arithmetic": sum(work.flops for work in plan.work.values()) / FLOPS[precision],
-                "bytes": sum(map(plan.traffic, plan.work)) / BYTES,
-                "steps": len(plan.work) * STEP,
+                "arithmetic": sum(each.flops for each in kernels) / FLOPS[precision],
+                "bytes": sum(each.traffic for each in kernels) / BYTES,
+                "steps": len(kernels) * STEP,
             }
             rows.append(
                 {"model": name, "case": f"{precision}, batch {batch}", **{k: 1e3 * v for k, v in floors.items()}}

@@ -1,17 +1,15 @@
-"""A rig that gives each tensor a buffer of exactly its size, so that a simulator sees its bounds."""
+"""A fixture that gives each tensor a buffer of exactly its size, so that a simulator sees its bounds."""
 
 import dataclasses
-import itertools
 import re
-from types import SimpleNamespace
 
 import numpy as np
-from clinfer.runtime.binding import Place, bind
 
-from clinfer.compiler.fusion import stored
 from clinfer.diagnosis.fixture import Fixture
-from clinfer.errors import InputError
-from clinfer.opencl import Image
+from clinfer.executable import Scratch, Weights
+from clinfer.opencl import Launch
+from clinfer.runtime.executor import Executor
+from clinfer.runtime.recording import Recorder
 
 # Oclgrind reports no read outside an image, so a buffer stands in for it.
 _TEXEL = """
@@ -55,47 +53,79 @@ class ExactFixture(Fixture):
             "mobile": {"half_arithmetic": True},
             "cpu": {"pair_product": "vpmaddwd", "lanes": 8 if self.half else 16},
         }
-        self.target = dataclasses.replace(self.target, **extras.get(configuration.family, {}))
+        self.target = dataclasses.replace(self.target, chains=False, **extras.get(configuration.family, {}))
         self.launched = []
         # Oclgrind mistakes a new buffer's state for that of a released one, so all stay until the context closes.
-        self._held = []
+        self.held = []
 
-    def run(self, graph, feeds, choose=None):
-        compiler, context = self.compiler, self.context
-        compiler.choose = choose
-        blueprint = compiler.draw_up(graph)
-        assert not any(group.refusal for group in blueprint.groups)
-        scheduled = dict(zip(blueprint.work, compiler.schedule(blueprint), strict=True))
-        buffers = {tensor: context.buffer(blueprint.nbytes(tensor)) for tensor in blueprint.memory.offsets}
-        for name, tensor in blueprint.graph.inputs.items():
-            if tensor in buffers:
-                context.queue.write(buffers[tensor], feeds[name])
-        fault = context.upload(np.zeros(1, np.int32))
-        self._held += [fault, *buffers.values()]
-        for group, each in scheduled.items():
-            work = blueprint.work[group]
-            pairs = itertools.zip_longest((*work.inputs, *group.outputs), compiler.weights.of(work, each.code))
-            self._launch(each.code, [Place(held) if held else Place(buffers[own], 0) for own, held in pairs], fault)
-            self.launched.append(each)
-        if self._read(fault, (), np.int32):
-            raise InputError("an index is out of range")
-        outputs = blueprint.graph.outputs.items()
-        results = {name: self._read(buffers[stored(each)], each.shape, each.dtype) for name, each in outputs}
-        return results, SimpleNamespace(scheduled=scheduled)
+    def rewritten(self, source):
+        return _without_swizzles(_without_assembly(_with_single_arithmetic(source)))
 
-    def _launch(self, code, places, fault):
-        self._held += places
-        source = _without_swizzles(_without_assembly(_with_single_arithmetic(code.source)))
-        for at, place in enumerate(places):
-            if isinstance(image := place.memory, Image):
-                places[at] = Place(self.context.upload(self._read(image, image.shape, image.dtype).astype("f4")))
-                self._held.append(places[at])
-                source = _with_buffers_for_images(source, image.shape[1])
-        (program,) = self.compiler.build([source])
-        self.context.queue.run([bind(self.context.device, program, code, places, fault, 1)])
-        self.context.queue.wait()
+    def _load(self, compilation):
+        assert not compilation.refused
+        executor = _ExactExecutor(compilation, self)
+        self.engine.compilations[executor] = compilation
+        return executor
 
-    def _read(self, buffer, shape, dtype):
-        array = np.empty(shape, dtype)
-        self.context.queue.read(buffer, array)
+    def _run_poisoned(self, executor, feeds, numbers):
+        return executor.run(feeds, numbers, Recorder())
+
+
+class _ExactExecutor(Executor):
+    """Each run has new buffers."""
+
+    def __init__(self, compilation, fixture):
+        super().__init__(compilation.executable)
+        self._fixture, self._context = fixture, fixture.context
+        self._scheduled = {each.code.source: each for each in compilation.scheduled.values()}
+
+    def run(self, values, numbers, recorder):
+        self.bind(numbers)
+        self._memory = {}
+        for number, each in enumerate(self.executable.buffers):
+            if isinstance(each, Scratch):
+                self._memory[number] = self._context.buffer(self.value(each.nbytes) or 1)
+            elif isinstance(each, Weights):
+                array = np.resize(each.read(), (*each.image[::-1], 4)).astype("f4") if each.image else each.read()
+                self._memory[number] = self._context.upload(array)
+        self._fixture.held += self._memory.values()
+        for name, operand in self.executable.inputs.items():
+            if operand.buffer in self._memory:
+                self._write_scratch(operand, values[name], 0)
+        return super().run(values, numbers, recorder)
+
+    def _launch(self, stretch, first_round, rounds):
+        for turn in range(first_round, first_round + rounds):
+            for dispatch in stretch.dispatches:
+                self._dispatch(dispatch, turn)
+
+    def _dispatch(self, dispatch, turn):
+        context, source, starts = self._context, self._fixture.rewritten(dispatch.kernel.source), []
+        for operand in dispatch.operands:
+            storage = self.executable.buffers[operand.buffer]
+            if isinstance(storage, Scratch):
+                starts.append(np.int64(self.offset(operand, turn) // operand.dtype.itemsize))
+            elif storage.image:
+                source = _with_buffers_for_images(source, storage.image[0])
+        fault, sizes = (context.upload(np.int32(each or [0])) for each in ([0], [*map(self.value, dispatch.sizes)]))
+        self._fixture.held += [fault, sizes]
+        self._fixture.launched.append(self._scheduled[dispatch.kernel.source])
+        kernel = self._fixture.engine.resources.build([source])[0].kernel(dispatch.kernel.name)
+        kernel.bind(
+            *(self._memory[each.buffer] for each in dispatch.operands),
+            *starts,
+            *(fault, np.int32(dispatch.number)) * dispatch.kernel.checks_indices,
+            *(sizes, np.int32(0)) * bool(dispatch.sizes),
+        )
+        context.queue.run([Launch(kernel, (self.value(dispatch.groups),), (dispatch.kernel.group_size,))])
+        context.queue.read(fault, code := np.empty(1, np.int32))
+        if code[0]:
+            raise self._out_of_range(dispatch.number)
+
+    def _read_scratch(self, operand, turn):
+        array = np.empty(self.shape(operand), operand.dtype)
+        self._context.queue.read(self._memory[operand.buffer], array, offset=self.offset(operand, turn))
         return array
+
+    def _write_scratch(self, operand, array, turn):
+        self._context.queue.write(self._memory[operand.buffer], array, offset=self.offset(operand, turn))

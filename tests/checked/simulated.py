@@ -1,6 +1,5 @@
 """What test_under_oclgrind.py runs inside the simulator. A test here fails if Oclgrind prints any report."""
 
-import dataclasses
 import re
 import time
 from collections import Counter
@@ -15,7 +14,8 @@ from clinfer import InputError
 from clinfer.compiler.passes import winograd
 from clinfer.diagnosis.cases import REPRESENTATIVE
 from clinfer.diagnosis.fixture import Configuration, WrongResult, wandering
-from clinfer.diagnosis.series import VARYING, in_many_shapes
+from clinfer.diagnosis.free_extents import FreeCase
+from clinfer.diagnosis.series import FREE_CASES
 from clinfer.formats import load_model
 from clinfer.kernels import FAMILIES
 from clinfer.opencl import Context
@@ -88,11 +88,11 @@ def test_every_value_of_every_field(fixture, name):
 
 
 @every_configuration
-@pytest.mark.parametrize("name", VARYING)
-def test_varying_shapes(fixture, name):
-    for case in in_many_shapes(VARYING[name], 3, extents=(1, 2, 3, 5, 7), even=(2, 4)):
-        fixture.check(case, TOLERANCE)
-    assert any(each.code.scalars for each in fixture.launched)
+@pytest.mark.parametrize("name", FREE_CASES)
+def test_changing_shapes(fixture, name):
+    case = FreeCase(FREE_CASES[name], fixture.half)
+    fixture.check_shapes(case, case.shapes(3, (1, 2, 3, 5, 7)), TOLERANCE)
+    assert any(each.code.sizes for each in fixture.launched)
 
 
 @pytest.mark.parametrize("configuration", CONFIGURATIONS[:2], ids=str)
@@ -122,8 +122,8 @@ def test_a_planted_fault_is_reported(fault, capfd):
     family, name, old, new, report = PLANTED[fault]
 
     class Faulty(ExactFixture):
-        def _launch(self, code, places, fault):
-            super()._launch(dataclasses.replace(code, source=code.source.replace(old, new)), places, fault)
+        def rewritten(self, source):
+            return super().rewritten(source.replace(old, new))
 
     with Context("oclgrind", cache=None) as context, suppress(WrongResult):
         Faulty(context, Configuration(family)).check(SMALL[name])

@@ -2,13 +2,10 @@
 
 import numpy as np
 import pytest
-from clinfer.runtime.blueprint import draw_up
-from core.harness import TARGETS, assert_close
+from core.harness import TARGETS, assert_close, computations
 from core.onnx_builder import OnnxBuilder
 
 from clinfer import Session, UnsupportedError
-from clinfer.compiler.backends import parse_backends
-from clinfer.compiler.options import Options
 from clinfer.compiler.support import MOST_ELEMENTS, refusal
 from clinfer.graph import Builder, Graph
 from clinfer.kernels import generate, template_for
@@ -66,26 +63,25 @@ def test_positions_that_would_wrap_are_refused_though_the_tensors_fit():
     assert refusal(b.pad(b.input([2**30], "u1"), [(1, 1)]), doubles=True) is None
 
 
-def computations(node, inputs, target):
-    graph = Graph({f"x{at}": each for at, each in enumerate(inputs)}, {"y": node})
-    return [work.computation for work in draw_up(graph, Options(parse_backends(["fused"])), target).work.values()]
+def kernels(node, inputs, target):
+    return computations(Graph({f"x{at}": each for at, each in enumerate(inputs)}, {"y": node}), target)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.family)
 def test_a_scatter_has_no_more_work_items_than_an_int_counts(target):
     b = Builder()
     inputs = [b.input((2, 2**26), "f4"), b.input((1, 2**26), "i4"), b.input((1, 2**26), "f4")]
-    (scatter,) = computations(b.scatter(*inputs, 0), inputs, target)
+    (scatter,) = kernels(b.scatter(*inputs, 0), inputs, target)
     default = template_for(scatter, target).default(scatter, target)
     for schedule in (default, *(each for each in default.alternatives(scatter, target) if each.fits(scatter, target))):
         code = generate(scatter, schedule, target)
-        assert code.groups[0] * code.group_size[0] < 2**31
+        assert code.groups * code.group_size < 2**31
 
 
 def test_a_stored_schedule_that_would_count_past_an_int_does_not_fit():
     b, target = Builder(), TARGETS[1]
     x = b.input((1000, 8), "f4")
-    (negation,), (total,) = (computations(y, [x], target) for y in (b.apply("neg", x), b.reduce(x, "sum", [1])))
+    (negation,), (total,) = (kernels(y, [x], target) for y in (b.apply("neg", x), b.reduce(x, "sum", [1])))
     for computation, text in [
         (negation, "map lanes=1 run={} group=128"),
         (total, "reduction lanes=1 team=1 teams=128 run={}"),

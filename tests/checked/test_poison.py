@@ -1,4 +1,4 @@
-"""The rig's poisoned arena shows a kernel that leaves a result unwritten, or writes outside its tensors."""
+"""The fixture's poisoned arena shows a kernel that leaves a result unwritten, or writes outside its tensors."""
 
 import pytest
 from core.harness import Configuration, Fixture
@@ -20,8 +20,8 @@ def test_a_planted_fault_shows(context, fault, monkeypatch):
     old, new, complaint = FAULTS[fault]
     fixture = Fixture(context, Configuration("desktop"))
     fixture.check(zeros)
-    build = fixture.compiler.build
-    monkeypatch.setattr(fixture.compiler, "build", lambda sources: build([each.replace(old, new) for each in sources]))
+    resources, build = fixture.engine.resources, fixture.engine.resources.build
+    monkeypatch.setattr(resources, "build", lambda sources: build([each.replace(old, new) for each in sources]))
     with pytest.raises(WrongResult, match=complaint):
         fixture.check(zeros)
-    fixture.compiler.release()
+    fixture.engine.release()

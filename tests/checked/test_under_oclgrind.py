@@ -7,11 +7,8 @@ from pathlib import Path
 
 import pytest
 from checked.small_cases import SMALL, SWEPT
-from clinfer.runtime.blueprint import draw_up
-from core.harness import TARGETS
+from core.harness import TARGETS, computations
 
-from clinfer.compiler.backends import parse_backends
-from clinfer.compiler.options import Options
 from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
 from clinfer.diagnosis.graph_builder import GraphBuilder
 from clinfer.kernels import Schedule, template_for
@@ -34,8 +31,7 @@ def reached_by(cases):
         builder = GraphBuilder()
         graph = builder.graph(case(builder))
         for target in TARGETS:
-            blueprint = draw_up(graph, Options(parse_backends(["fused"])), target)
-            names |= {template_for(work.computation, target).name for work in blueprint.work.values()}
+            names |= {template_for(each, target).name for each in computations(graph, target)}
     return names
 
 

@@ -1,8 +1,11 @@
-"""Spreads cases over the families, back ends and precisions, for the rig that `clinfer selftest` uses too."""
+"""Spreads cases over the families, back ends and precisions, for the fixture that `clinfer selftest` uses too."""
 
 import numpy as np
 import pytest
 
+from clinfer.compiler.backends import parse_backends
+from clinfer.compiler.compiler import Compiler
+from clinfer.compiler.options import Options
 from clinfer.diagnosis.fixture import Configuration, Fixture
 from clinfer.diagnosis.graph_builder import GraphBuilder
 from clinfer.kernels import Target
@@ -29,9 +32,9 @@ TARGETS = [
 
 
 def matrix(cases, configurations=CONFIGURATIONS, quick=1, slow=1):
-    """Parametrises `rig` and `case`. A GPU takes every case in every way.
+    """Parametrises `fixture` and `case`. A GPU takes every case in every configuration.
 
-    A compile on the CPU driver is slow, so there the cases take the ways in rotation: `quick` each, and `slow` more.
+    A compile on the CPU driver is slow, so there the cases take them in rotation: `quick` each, and `slow` more.
     """
     portable = [configuration for configuration in configurations if configuration.family != "nvidia"]
     rows = []
@@ -44,6 +47,16 @@ def matrix(cases, configurations=CONFIGURATIONS, quick=1, slow=1):
             for configuration in configurations
         ]
     return pytest.mark.parametrize(("fixture", "case"), rows, indirect=["fixture"])
+
+
+def compiler_for(target, half=False, backend="fused"):
+    """It needs no device."""
+    return Compiler(Options(parse_backends([backend]), half), target)
+
+
+def computations(graph, target, half=False):
+    """Those of the graph's kernels, in order."""
+    return [each.computation for each in compiler_for(target, half).partition(graph).each_kernel()]
 
 
 def assert_close(got, wanted, tolerance, name=""):

@@ -1,25 +1,17 @@
-"""Every shape gives right results, and after a handful of them a new one compiles nothing."""
+"""Every shape gives right results, by one executable for each size class."""
 
 import gc
-import random
 
 import numpy as np
 import pytest
-from clinfer.runtime.blueprint import draw_up
-from clinfer.runtime.engine import PLANS_KEPT
-from clinfer.runtime.plan import DevicePlan
-from core.harness import TARGETS, assert_close, matrix
+from core.harness import assert_close, matrix
 from core.onnx_builder import OnnxBuilder, oracle
 
 from clinfer import Session
-from clinfer.compiler.backends import parse_backends
-from clinfer.compiler.options import Options
-from clinfer.compiler.scheduling import Scheduler
-from clinfer.diagnosis.series import VARYING, in_many_shapes
-from clinfer.formats import load_model
+from clinfer.diagnosis.free_extents import FreeCase
+from clinfer.diagnosis.series import FREE_CASES
 from clinfer.opencl import Buffer
-
-HANDFUL = 6
+from clinfer.session import internals
 
 
 def convolutional():
@@ -59,40 +51,27 @@ def recurrent():
 
 
 @pytest.mark.parametrize("make", [convolutional, attentive, pytest.param(recurrent, marks=pytest.mark.slow)])
-def test_new_shapes_compile_nothing(context, make):
+def test_a_model_takes_one_executable_for_each_class(context, make):
     model, all_feeds = make()
-    expect, builds = oracle(model), []
+    expect = oracle(model)
     with Session(model, context, backends=["fused"]) as session:
         for feeds in all_feeds + all_feeds[:2]:
             got, wanted = session.run(feeds), expect(feeds)
             for name in wanted:
                 assert_close(got[name], wanted[name], 1e-4, f"{name} for {feeds['x0'].shape}")
-            builds.append(context.builds)
-    assert builds[-1] == builds[HANDFUL - 1], builds
+        _, engine, _ = internals(session)
+        assert engine.compiled <= 4
+        assert not any(each.executable.signature.pins for each in engine.runner.executors())
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.family)
-@pytest.mark.parametrize(("make", "axes"), [(convolutional, (0, 2, 3)), (attentive, (0, 1))])
-def test_sources_settle_while_shapes_grow(target, make, axes):
-    """Counts of tiles that are equal while shapes are small must not be taken for one number."""
-    (model, (example, *_)), chance = make(), random.Random(0)
-    start, scheduler, sources = load_model(model, None).start, Scheduler(target, lambda *_: None), []
-    for turn in range(25):
-        shape = [chance.randint(2, 12 + 10 * turn) if axis in axes else n for axis, n in enumerate(example["x0"].shape)]
-        graph = start.trace({name: np.broadcast_to(each.flat[0], shape) for name, each in example.items()}).graph
-        blueprint = draw_up(graph, Options(parse_backends(["fused"])), target)
-        sources.append({each.code.source for each in scheduler.schedule(list(blueprint.work.values()))})
-    assert set().union(*sources[HANDFUL:]) <= set().union(*sources[:HANDFUL])
+@matrix(FREE_CASES)
+def test_a_kernel_suits_shapes_unlike_its_first(fixture, case):
+    """What held by chance for the first shape, such as equal or even extents, must not be built in."""
+    free = FreeCase(case, fixture.half)
+    fixture.check_shapes(free, free.shapes(8))
 
 
-@matrix(VARYING)
-def test_a_general_kernel_suits_shapes_unlike_its_first(fixture, case):
-    """What held by chance for the first shapes, such as equal or even extents, must not be built in for good."""
-    for each in in_many_shapes(case, 5, even=(8, 16)):
-        fixture.check(each, tolerance=1e-4)
-
-
-def test_plans_and_memory_stay_bounded(context):
+def test_executables_and_memory_stay_bounded(context):
     def alive(kind):
         gc.collect()
         return [each for each in gc.get_objects() if type(each) is kind]
@@ -104,7 +83,7 @@ def test_plans_and_memory_stay_bounded(context):
     x = m.feed(m.normal(1, 4), ("length", 4))
     table = m.normal(1000, 4)
     model = m.model(m.node("Add", x, m.node("Slice", table, [0], m.node("Shape", x, end=1))))
-    plans, buffers = len(alive(DevicePlan)), held()
+    buffers = held()
     with Session(model, context) as session:
         counts = []
         for first in (2, 152):
@@ -113,5 +92,5 @@ def test_plans_and_memory_stay_bounded(context):
                 np.testing.assert_array_equal(y, table[:length] + 1)
             counts.append(held())
         assert counts[1] <= counts[0]
-        assert len(alive(DevicePlan)) - plans <= PLANS_KEPT
+        assert internals(session)[1].compiled <= 4
     assert held() <= buffers

@@ -179,5 +179,5 @@ def test_refused_nodes_run_on_the_host_between_kernels(fixture, case):
         return [b.add(b.reshape(b.cast(precise, "f4"), x.shape), x), precise]
 
     fixture.limit(doubles=False)
-    on_host = [group.anchor.op for group in fixture.check(build).blueprint.groups if group.refusal]
+    on_host = [group.anchor.op for group in fixture.check(build).partition.groups if group.refusal]
     assert "exp" in on_host and "add" not in on_host

@@ -2,13 +2,10 @@
 
 import numpy as np
 import pytest
-from clinfer.runtime.blueprint import draw_up
-from clinfer.runtime.options import Options
-from core.harness import GraphBuilder, assert_close
+from core.harness import GraphBuilder, assert_close, computations
 from core.onnx_builder import OnnxBuilder, oracle
 
 from clinfer import Session
-from clinfer.compiler.backends import parse_backends
 from clinfer.inspection import inspect
 from clinfer.kernels import Target, template_for
 
@@ -108,8 +105,7 @@ def test_squares_are_not_rounded_to_half_on_their_way_into_a_product():
     x = b.matmul(b.floats(64, 64), b.weights(64, 64))
     square = b.slice_axis(x, 0, 0, 32)
     graph = b.graph([b.matmul(each, b.weights(64, 64)) for each in (b.mul(square, square), square)])
-    work = draw_up(graph, Options(parse_backends(["fused"]), True), target).work.values()
-    assert [template_for(each.computation, target).name for each in work][1:] == ["tiled", "tensor"]
+    assert [template_for(each, target).name for each in computations(graph, target, True)][1:] == ["tiled", "tensor"]
 
 
 def test_named_layers_stay_in_single_precision(context):

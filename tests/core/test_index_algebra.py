@@ -2,53 +2,78 @@
 
 import math
 import random
+import re
 
 import numpy as np
 import pytest
 
+from clinfer.graph.dims import symbol, value_of
+from clinfer.graph.guards import Guards
 from clinfer.kernels.index import LANE, Index, flatten, reshaped, unflatten, variable, vector
-from clinfer.kernels.sizes import PLACEHOLDER, Varying, present
 
 
 def grid(bounds):
     return dict(zip(bounds, np.indices(tuple(bounds.values())), strict=True))
 
 
-def computed(index, values):
+def computed(index, values, dims=None):
     """What the text gives in C, whose division differs from Python's for negative numbers."""
     for atom in index.terms:
-        assert atom.inner is None or computed(atom.inner, values).min() >= 0, atom
-    text = PLACEHOLDER.sub(lambda found: found[1].partition(",")[0], str(index))
+        assert atom.inner is None or computed(atom.inner, values, dims).min() >= 0, atom
+    text = re.sub("⟦(.*?)⟧", lambda found: f"({eval(found[1], dict(dims))})", str(index))
     return eval(text.replace("/", "//"), dict(values)) + 0 * next(iter(values.values()))
 
 
-@pytest.mark.parametrize("varying", [False, True])
-def test_arithmetic_and_bounds(varying):
+P, Q = symbol(0, 8), symbol(1, 8)
+NUMBERS = (1, 2, 3, 4, 6, 8, 12)
+FORMULAS = (P, Q, P, Q, 2 * P, 4 * Q, P * Q, P + 1, P + Q, (P + 1) // 2, (Q + 3) // 4, 2 * Q - 1)
+
+
+def random_indices(chance, numbers):
+    """The bounds of some variables, and indices of them, each with a number and its meaning on plain integers."""
+    bounds = {"a": chance.choice(numbers), "b": chance.choice(numbers), LANE: chance.choice((1, 2, 4))}
+    known = [(variable(name, n), lambda values, _, name=name: values[name], n) for name, n in bounds.items()]
+    for _ in range(6):
+        (x, left, _), (y, right, _), n = known[-1], chance.choice(known), chance.choice(numbers)
+        high, low = y.highest(), x.lowest()
+        steps = [lambda x, y, n, high, low: x * n + y, lambda x, y, n, high, low: x + n]
+        steps += [lambda x, y, n, high, low: y * -1 + high, lambda x, y, n, high, low: x - low]
+        steps += [lambda x, y, n, high, low: x // n, lambda x, y, n, high, low: x % n] * 2
+        step, sizes = chance.choice(steps), (n, high, low)
+
+        def meaning(values, dims, step=step, left=left, right=right, sizes=sizes):
+            return step(left(values, dims), right(values, dims), *value_of(sizes, dims))
+
+        known.append((step(x, y, *sizes), meaning, n))
+    return bounds, known
+
+
+@pytest.mark.parametrize("numbers", [NUMBERS, NUMBERS + FORMULAS], ids=["numbers", "formulas"])
+def test_arithmetic_and_bounds(numbers):
+    """With formulas, what was simplified at one shape must hold at every other that passes the guards."""
     for seed in range(300):
-        chance = random.Random(seed)
-
-        def number(chance=chance):
-            now, before = chance.choices((1, 2, 3, 4, 6, 8, 12), k=2)
-            return Varying((now, before)) if varying and now != before and chance.random() < 0.4 else now
-
-        bounds = {name: number() for name in ("a", "b", LANE)}
-        values = grid({name: present(bound) for name, bound in bounds.items()})
-        known = [(variable(name, bound), values[name]) for name, bound in bounds.items()]
-        for _ in range(6):
-            (x, left), (y, right), n = known[-1], chance.choice(known), number()
-            steps = [(x * n + y, left * present(n) + right), (x + n, left + present(n))]
-            steps += [(y * -1 + int(right.max()), right.max() - right), (x - int(left.min()), left - left.min())]
-            steps += [(x // n, left // present(n)), (x % n, left % present(n))] * 2
-            index, wanted = chance.choice(steps)
-            known.append((index, wanted))
-            for form in (index, index.rejoined()):
-                assert (computed(form, values) == wanted).all(), (seed, str(form))
-            assert present(index.lowest()) <= wanted.min() and wanted.max() <= present(index.highest()), seed
-            assert not index.within(n) or wanted.max() < present(n), seed
-            assert not index.multiple_of(4) or not (wanted % 4).any(), seed
-            if (first := index.first_lane()) is not None:
-                assert (computed(first, values) + values[LANE] == wanted).all(), seed
-            assert (computed(index.with_lane(Index(0)), values) == wanted[..., :1]).all(), seed
+        chance, guards = random.Random(seed), Guards()
+        shapes = [{P.text: chance.randint(1, 5), Q.text: chance.randint(1, 5)} for _ in range(1 + 3 * (P in numbers))]
+        guards.values, guards.settled = shapes[0], True
+        with guards.active():
+            bounds, known = random_indices(chance, numbers)
+            facts = [
+                (x.rejoined(), x.lowest(), x.highest(), x.within(n), x.first_lane(), x.with_lane(Index(0)))
+                for x, _, n in known
+            ]
+        for dims in shapes:
+            if any(value_of(size, dims) < 0 for size, _ in guards.recorded()):
+                continue
+            values = grid({name: value_of(bound, dims) for name, bound in bounds.items()})
+            for (index, meaning, n), (rejoined, low, high, within, first, lane_0) in zip(known, facts, strict=True):
+                wanted = meaning(values, dims)
+                for form in (index, rejoined):
+                    assert (computed(form, values, dims) == wanted).all(), (seed, str(form))
+                assert value_of(low, dims) <= wanted.min() and wanted.max() <= value_of(high, dims), seed
+                assert not within or wanted.max() < value_of(n, dims), seed
+                assert not index.multiple_of(4) or not (wanted % 4).any(), seed
+                assert first is None or (computed(first, values, dims) + values[LANE] == wanted).all(), seed
+                assert (computed(lane_0, values, dims) == wanted[..., :1]).all(), seed
 
 
 def regrouped(chance, factors):

@@ -4,19 +4,16 @@ import itertools
 
 import numpy as np
 import pytest
-from clinfer.runtime.blueprint import draw_up
-from core.harness import TARGETS, matrix
+from core.harness import TARGETS, compiler_for, matrix
 from core.onnx_builder import oracle
 from core.random_graphs import random_model
 
 from clinfer import Session
-from clinfer.compiler.backends import parse_backends
-from clinfer.compiler.fusion import stored
-from clinfer.compiler.options import Options
 from clinfer.compiler.passes import optimise
+from clinfer.executable import Formulas, Scratch
+from clinfer.executable.memory_plan import plan_scratch
 from clinfer.formats import load_model
 from clinfer.graph import evaluate
-from clinfer.kernels import generate, template_for
 
 
 def traced(model, feeds):
@@ -51,35 +48,37 @@ def test_reference_and_passes(first):
             assert_matches(feeds | evaluate(optimise(graph, across_layers, 128), feeds), wanted, 1e-4, f"seed {seed}")
 
 
-def assert_sound(blueprint):
-    """Plays the plan on an arena that remembers whose each byte is."""
-    offsets, owners = blueprint.memory.offsets, np.full(blueprint.memory.nbytes, None, object)
+def assert_sound(executable):
+    """Plays the commands on an arena that remembers whose each byte is."""
+    plan = plan_scratch(executable.buffers, int)
+    owners, written = np.full(plan.nbytes, -1), {each.buffer for each in executable.inputs.values()}
 
-    def place(tensor):
-        assert offsets[tensor] % 128 == 0 and offsets[tensor] + blueprint.nbytes(tensor) <= owners.size
-        return owners[offsets[tensor] : offsets[tensor] + blueprint.nbytes(tensor)]
+    def place(number):
+        offset, nbytes = plan.offsets[number], executable.buffers[number].nbytes
+        assert offset % 128 == 0 and offset + nbytes <= owners.size
+        return owners[offset : offset + nbytes]
 
-    def assert_intact(tensors):
-        assert all((place(each) == each).all() for each in tensors if each in offsets)
+    def in_arena(operands):
+        return {each.buffer for each in operands if isinstance(executable.buffers[each.buffer], Scratch)}
 
-    for tensor in offsets.keys() & blueprint.graph.inputs.values():
-        place(tensor)[:] = tensor
-    for group in blueprint.groups:
-        assert all(each in offsets or each.constant is not None for each in group.inputs)
-        for tensor in group.outputs:
-            place(tensor)[:] = tensor
-        assert_intact([*group.inputs, *group.outputs])
-    assert_intact(map(stored, blueprint.graph.outputs.values()))
+    for number in written & plan.offsets.keys():
+        place(number)[:] = number
+    for dispatch in executable.dispatches():
+        for number in in_arena(dispatch.operands) - written:
+            place(number)[:] = number
+            written.add(number)
+        assert all((place(number) == number).all() for number in in_arena(dispatch.operands))
+    results = in_arena(each for each in executable.outputs.values() if not isinstance(each, Formulas))
+    assert all((place(number) == number).all() for number in results)
 
 
 @pytest.mark.parametrize("first", range(1000, 1150, 50))
 def test_plans_are_sound_and_every_kernel_can_be_written(first):
     configurations = itertools.cycle(itertools.product(TARGETS, ("fused", "fused", "layered"), (False, True)))
     for seed, (target, backend, half) in zip(range(first, first + 50), configurations, strict=False):
-        options = Options(parse_backends([backend]), half)
-        blueprint = draw_up(traced(*random_model(seed, steps=20)), options, target)
-        assert_sound(blueprint)
-        for work in blueprint.work.values():
-            schedule = template_for(work.computation, target).default(work.computation, target)
-            assert schedule.fits(work.computation, target), seed
-            assert min(generate(work.computation, schedule, target).groups) > 0, seed
+        compiler, (model, feeds) = compiler_for(target, half, backend), random_model(seed, steps=20)
+        compilation = compiler.compile(compiler.entry_point(load_model(model, None)), feeds)
+        assert_sound(compilation.executable)
+        for group, each in compilation.scheduled.items():
+            assert each.schedule.fits(compilation.partition.kernels[group].computation, target), seed
+            assert each.code.groups > 0, seed

@@ -20,5 +20,5 @@ def test_more_elements_than_the_heap_holds(context_on, descending):
 
 def test_scans_and_sorts_stay_in_the_chain(context_on):
     fixture = Fixture(context_on("cpu"), Configuration("cpu"))
-    plan = fixture.check(lambda b: b.argsort(b.scan(b.integers(-9, 9, 70, 20), "sum", 0), 1, 5, True))
-    assert plan.launch_count == (1 if fixture.compiler.crew else 2)
+    compilation = fixture.check(lambda b: b.argsort(b.scan(b.integers(-9, 9, 70, 20), "sum", 0), 1, 5, True))
+    assert len(compilation.executable.commands) == (1 if fixture.target.chains else 2)

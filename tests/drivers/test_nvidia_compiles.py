@@ -6,17 +6,14 @@ from importlib import metadata
 
 import pytest
 from checked.test_under_oclgrind import templates
-from clinfer.runtime.blueprint import draw_up
-from core.harness import GraphBuilder
+from core.harness import GraphBuilder, compiler_for
 
-from clinfer.compiler.backends import parse_backends
-from clinfer.compiler.options import Options
-from clinfer.compiler.scheduling import Scheduler
 from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
 from clinfer.diagnosis.fixture import wandering
-from clinfer.diagnosis.series import VARYING, in_many_shapes, network
+from clinfer.diagnosis.free_extents import FreeCase
+from clinfer.diagnosis.series import FREE_CASES, network
 from clinfer.kernels import Target, generate
-from clinfer.kernels.chains import Link, Resident
+from clinfer.kernels.chains import Link, PersistentKernel
 
 pytestmark = pytest.mark.slow
 
@@ -52,15 +49,11 @@ def assemble(tmp_path):
     return assemble
 
 
-def kernels(cases, target, half):
-    """Each computation with its default schedule and code. Later cases generalise earlier ones, as shapes do."""
-    scheduler = Scheduler(target, lambda *_: None)
-    for case in cases:
-        builder = GraphBuilder(half)
-        blueprint = draw_up(builder.graph(case(builder)), Options(parse_backends(["fused"]), half), target)
-        work = list(blueprint.work.values())
-        scheduled = scheduler.schedule(work)
-    return list(zip((each.computation for each in work), scheduled, strict=True))
+def kernels(case, target, half):
+    """Each computation with its default schedule and code."""
+    builder, compiler = GraphBuilder(half), compiler_for(target, half)
+    fused = compiler.partition(builder.graph(case(builder))).each_kernel()
+    return list(zip((each.computation for each in fused), compiler.schedule(fused), strict=True))
 
 
 @pytest.mark.parametrize("architecture", TARGETS)
@@ -68,7 +61,7 @@ def test_every_template(assemble, architecture):
     target, choose, names, ptx = TARGETS[architecture], wandering(0), set(), ""
     for half in (False, True):
         for case in (*REPRESENTATIVE.values(), CASES["attention_plain"], CASES["conv_stem"], CASES["matmul_large"]):
-            for computation, default in kernels([case], target, half):
+            for computation, default in kernels(case, target, half):
                 other = generate(computation, choose(computation, default.schedule, target), target)
                 ptx += assemble((default.code if architecture == "sm_90" else other).source, architecture)
                 names.add(default.schedule.name)
@@ -77,22 +70,23 @@ def test_every_template(assemble, architecture):
 
 
 @pytest.mark.parametrize("name", ["conv", "matmul", "attention"])
-def test_varying_extents(assemble, name):
+def test_free_extents(assemble, name):
     for half in (False, True):
-        found = kernels(in_many_shapes(VARYING[name], 3), TARGETS["sm_90"], half)
-        assert any(each.code.scalars for _, each in found)
-        for _, each in found:
+        case = FreeCase(FREE_CASES[name], half)
+        compilation = compiler_for(TARGETS["sm_90"], half).compile(case.entry, case.at([4] * case.rank)[1])
+        assert any(each.code.sizes for each in compilation.scheduled.values())
+        for each in compilation.scheduled.values():
             assemble(each.code.source, "sm_90")
 
 
 @pytest.mark.parametrize("half", [False, True], ids=["fp32", "fp16"])
 def test_a_chain(assemble, half):
-    chain = Resident(TARGETS["sm_90"])
+    chain = PersistentKernel(TARGETS["sm_90"])
     codes = [
-        each.code for _, each in kernels([network], chain.target, half) if chain.takes(each.schedule, each.code, 0, 0)
+        each.code for _, each in kernels(network, chain.target, half) if chain.takes(each.schedule, each.code, 0, 0)
     ]
     assert len(codes) >= 8
-    links = [Link(code, number, [0] * len(code.operands)) for number, code in enumerate(codes, 1)]
+    links = [Link(code, number, (False,) * len(code.operands)) for number, code in enumerate(codes, 1)]
     assert "ld.acquire.gpu" in assemble(chain.source(links), "sm_90")
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,13 @@ from clinfer.compiler.describe import Fused
 from clinfer.compiler.options import Options
 from clinfer.compiler.scheduling import Scheduled
 from clinfer.compiler.tracing import EntryPoint, Pattern
+from clinfer.diagnosis.free_extents import FreeCase
 from clinfer.diagnosis.graph_builder import Case, GraphBuilder
 from clinfer.engine.engine import Engine
 from clinfer.errors import DeviceError
 from clinfer.executable import Scratch
 from clinfer.formats.model import Stage
-from clinfer.graph import Array, Graph, evaluate
+from clinfer.graph import Array, Graph, Shape, evaluate
 from clinfer.kernels import Computation, Schedule, Target, generate
 from clinfer.opencl import Context
 from clinfer.runtime.executor import Executor, Numbers
@@ -155,9 +156,12 @@ class Fixture:
             if self.before_building:
                 self.before_building([each.code.source for each in compilation.scheduled.values()])
             try:
-                return self.engine.load(compilation)
+                return self._load(compilation)
             except GroupTooLarge as error:
                 self.engine.fall_back(error)
+
+    def _load(self, compilation: Compilation) -> Executor:
+        return self.engine.load(compilation)
 
     def _run_poisoned(self, executor: Executor, feeds: Mapping[str, Array], numbers: Numbers) -> dict[str, Array]:
         assert isinstance(executor, InProcessExecutor | QueueExecutor) and self.engine.resources
@@ -181,12 +185,34 @@ class Fixture:
     def check(self, case: Case, tolerance: float = 2e-5, choose: Chooser | None = None) -> Compilation:
         builder = GraphBuilder(self.half)
         graph = builder.graph(case(builder))
-        got, plan = self.run(graph, builder.feeds, choose)
-        for name, wanted in evaluate(graph, builder.feeds).items():
+        got, compilation = self.run(graph, builder.feeds, choose)
+        self._compare(got, evaluate(graph, builder.feeds), tolerance, compilation)
+        return compilation
+
+    def check_shapes(
+        self, case: FreeCase, shapes: Iterable[Shape], tolerance: float = 1e-4, choose: Chooser | None = None
+    ) -> list[Compilation]:
+        """Gives the compilations that the shapes took between them."""
+        compilations = []
+        for extents in shapes:
+            graph, feeds = case.at(extents)
+            got, executor = self.run_stage(case.entry, feeds, choose)
+            compilations.append(self.engine.compilations[executor])
+            self._compare(got, evaluate(graph, feeds), tolerance, compilations[-1], f" at the extents {extents}")
+        return list(dict.fromkeys(compilations))
+
+    def _compare(
+        self,
+        got: Mapping[str, Array],
+        reference: Mapping[str, Array],
+        tolerance: float,
+        compilation: Compilation,
+        at: str = "",
+    ) -> None:
+        for name, wanted in reference.items():
             allowed = max(tolerance, HALF_TOLERANCE * (self.half or wanted.dtype == "f2"))
             error = deviation(got[name], np.asarray(wanted))
             self.largest_error = max(self.largest_error, error)
             if error > allowed:
-                schedules = "; ".join(str(each.schedule) for each in plan.scheduled.values())
-                raise WrongResult(f"{name} is off by {error:.3g}, where {allowed:g} is allowed, with {schedules}")
-        return plan
+                schedules = "; ".join(str(each.schedule) for each in compilation.scheduled.values())
+                raise WrongResult(f"{name} is off by {error:.3g}{at}, where {allowed:g} is allowed, with {schedules}")

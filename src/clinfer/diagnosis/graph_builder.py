@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from clinfer.graph import Array, Builder, Graph, Layer, Tensor
+from clinfer.graph import Array, Builder, Graph, Layer, Shape, Tensor
 
 Outputs = Tensor | list[Tensor] | dict[str, Tensor]
 Case = Callable[["GraphBuilder"], Outputs]
@@ -16,7 +16,7 @@ Case = Callable[["GraphBuilder"], Outputs]
 
 @functools.cache
 def _layer(op: str, number: int) -> Layer:
-    """The same object each time that a sketch is drawn, as a model's layers are for each shape."""
+    """The same object each time that a case is built, as a model's layers are for each shape."""
     return Layer(f"{op}{number}", op)
 
 
@@ -36,16 +36,20 @@ class GraphBuilder(Builder):
         return super().node(op, inputs, **attrs)
 
     def feed(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-        name, array = f"x{len(self.feeds)}", np.array(values, dtype, order="C")
+        name, array = f"x{len(self.inputs)}", np.array(values, dtype, order="C")
         self.inputs[name], self.feeds[name] = self.input(array.shape, array.dtype), array
         return self.inputs[name]
 
+    def _drawn(self, shape: Shape, dtype: DTypeLike, draw: Callable[[np.random.Generator], Any]) -> Tensor:
+        return self.feed(draw(self.random), dtype)
+
     def floats(self, *shape: int) -> Tensor:
-        """Stored in half precision if the sketch is, as a model's edges never are."""
-        return self.cast(self.feed(self.random.standard_normal(shape), "f2" if self.half else "f4"), np.float32)
+        """Stored in half precision if the builder is, as a model's edges never are."""
+        stored = self._drawn(shape, "f2" if self.half else "f4", lambda random: random.standard_normal(shape))
+        return self.cast(stored, np.float32)
 
     def integers(self, low: int, high: int, *shape: int, dtype: DTypeLike = np.int32) -> Tensor:
-        return self.feed(self.random.integers(low, high, shape), dtype)
+        return self._drawn(shape, dtype, lambda random: random.integers(low, high, shape))
 
     def weights(self, *shape: int) -> Tensor:
         return self.constant(self.random.standard_normal(shape) / np.sqrt(np.prod(shape[:-1])), np.float32)

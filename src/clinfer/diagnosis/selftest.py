@@ -10,8 +10,9 @@ from typing import Any, Literal, NamedTuple
 from clinfer.diagnosis import probes
 from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
 from clinfer.diagnosis.fixture import Configuration, Fixture, WrongResult, wandering
+from clinfer.diagnosis.free_extents import FreeCase
 from clinfer.diagnosis.isolation import ChildLost, Send, isolated
-from clinfer.diagnosis.series import VARYING, in_many_shapes, network
+from clinfer.diagnosis.series import FREE_CASES, network
 from clinfer.errors import DeviceError, Error, OptionError
 from clinfer.kernels import FAMILIES
 from clinfer.opencl import BuildError, Context
@@ -67,7 +68,7 @@ def checks_for(own_family: str, families: Sequence[str], full: bool) -> list[Che
     """Every template of every family, in both precisions. Unless `full`, the other cases are for the device's own."""
     checks = []
     for family in sorted(families, key=lambda each: each != own_family):
-        further = [name for name in CASES if name not in REPRESENTATIVE] + [f"shapes_{name}" for name in VARYING]
+        further = [name for name in CASES if name not in REPRESENTATIVE] + [f"shapes_{name}" for name in FREE_CASES]
         for turn, precision in enumerate(PRECISIONS):
             checks += [Check(family, precision, name) for name in (*REPRESENTATIVE, "network")]
             if full or family == own_family:
@@ -154,15 +155,15 @@ def _run_check(send: Send, context: Context, check: Check) -> dict[str, Any]:
     fixture = Fixture(context, Configuration(check.family, "fused", check.precision))
     # Sent ahead, as there may be no afterwards.
     fixture.before_building = lambda sources: send({"building": sources})
-    if check.case.startswith("shapes_"):
-        cases = in_many_shapes(VARYING[check.case.removeprefix("shapes_")], 3)
-    else:
-        cases = [network if check.case == "network" else CASES[check.case]]
+    choose = wandering(check.seed) if check.seed else None
     result: dict[str, Any] = {"status": "passed"}
     try:
-        for case in cases:
-            plan = fixture.check(case, TOLERANCE, wandering(check.seed) if check.seed else None)
-        result["schedules"] = list(dict.fromkeys(str(each.schedule) for each in plan.scheduled.values()))
+        if check.case.startswith("shapes_"):
+            case = FreeCase(FREE_CASES[check.case.removeprefix("shapes_")], fixture.half)
+            made = fixture.check_shapes(case, case.shapes(4), TOLERANCE, choose)
+        else:
+            made = [fixture.check(network if check.case == "network" else CASES[check.case], TOLERANCE, choose)]
+        result["schedules"] = list(dict.fromkeys(str(x.schedule) for each in made for x in each.scheduled.values()))
     except WrongResult as error:
         result = {"status": "wrong", "detail": str(error)}
     except BuildError as error:

@@ -1,17 +1,11 @@
-"""Cases that take more than one kernel or one shape: a chained network, and extents that become arguments."""
+"""Cases that take more than one kernel or one shape: a chained network, and free extents."""
 
-import functools
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from clinfer.diagnosis import cases
+from clinfer.diagnosis.free_extents import Extent, Sized
 from clinfer.diagnosis.graph_builder import Case, GraphBuilder
 from clinfer.graph import Tensor, compose
-
-Extent = Callable[[], int]
-"""Draws the next extent."""
-
-_ANY = (1, 2, 3, 4, 7, 8, 19, 33)
 
 
 def network(b: GraphBuilder, ids: Sequence[int] = range(12)) -> Tensor:
@@ -35,7 +29,7 @@ def _moves(n: Extent) -> Case:
     return build
 
 
-VARYING: dict[str, Callable[[Extent], Case]] = {
+FREE_CASES: dict[str, Sized] = {
     "conv": lambda n: cases.conv((n(), n(), n(), 5), (3, 3), 12, stride=2),
     "matmul": lambda n: cases.matmul((batch := n(), n(), depth := n()), (batch, depth, n()), fed=True),
     "depthwise": lambda n: cases.conv((n(), n(), n(), 8), (3, 3), 8, groups=8),
@@ -45,12 +39,3 @@ VARYING: dict[str, Callable[[Extent], Case]] = {
     "moves": _moves,
     "sort": lambda n: lambda b: b.argsort(b.floats(n(), length := n()), 1, -(-length // 2), descending=True),
 }
-
-
-def in_many_shapes(
-    family: Callable[[Extent], Case], count: int, extents: Sequence[int] = _ANY, even: Sequence[int] = (4, 8)
-) -> list[Case]:
-    """First with equal, even extents, which a kernel must not build in for good, and then `count` with any."""
-    chance = random.Random(0)
-    choices = [*([each] for each in even), *[extents] * count]
-    return [family(functools.partial(chance.choice, each)) for each in choices]
