@@ -22,7 +22,7 @@ from report import Failures, Row, note_row, print_setting, print_table
 import clinfer
 from clinfer.opencl import Buffer, Context, Device, Image, PinnedMemory, select_device
 
-WIDTH = 256
+ROWS, WIDTH = 300, 256
 WARM_UP = 0.1
 """The share of each trial that goes before the first reading, while allocators and caches fill."""
 TOLERATED_MB = 8
@@ -72,7 +72,7 @@ class Trials:
 
     def __init__(self, device: Device, chain_kernels: bool = True) -> None:
         self._device, self._model, self._chain_kernels = device, make_model(), chain_kernels
-        self._x = np.random.default_rng(1).standard_normal((128, WIDTH), "f4")
+        self._x = np.random.default_rng(1).standard_normal((ROWS, WIDTH), "f4")
         with clinfer.Session(self._model, backends=["reference"]) as reference:
             self._y = reference.run({"x0": self._x})["y"]
 
@@ -87,9 +87,9 @@ class Trials:
             yield from map(session.run, itertools.repeat({"x0": self._x[:1]}))
 
     def runs_with_new_shapes(self) -> Iterator[Feeds]:
-        """More shapes than plans are kept, so each run makes a plan and drops one."""
+        """More shapes than are remembered, so each run works its sizes out anew."""
         with self._open(self._device) as session:
-            for rows in itertools.cycle(range(40, 0, -1)):
+            for rows in itertools.cycle(range(ROWS, 0, -1)):
                 yield session.run({"x0": self._x[:rows]})
 
     def abandoned_streams(self) -> Iterator[Feeds]:

@@ -2,23 +2,23 @@
 
 import numpy as np
 import pytest
-from clinfer.runtime.engine import Engine
-from clinfer.runtime.plan import DevicePlan
 from core.harness import Configuration, Fixture, GraphBuilder, assert_close
+from core.onnx_builder import OnnxBuilder, oracle
 
 from clinfer.diagnosis.series import network
 from clinfer.errors import InputError
-from clinfer.formats.model import Model, Stage
+from clinfer.executable.tables import STALLED
 from clinfer.graph import evaluate
-from clinfer.kernels.chains import STALLED, Resident
+from clinfer.kernels.chains import PersistentKernel
 from clinfer.opencl import Kernel, Queue
 from clinfer.runtime.recording import Recorder
+from clinfer.session import Session, internals
 
 
 @pytest.fixture
 def fixture(context):
     fixture = Fixture(context, Configuration("nvidia" if context.device.compute_capability else None))
-    if fixture.compiler.chain is None and fixture.compiler.crew is None:
+    if fixture.engine.compiler.chain is None:
         pytest.skip("this GPU has no chains")
     return fixture
 
@@ -38,12 +38,12 @@ def launched(monkeypatch):
 def test_a_chain_is_one_launch_and_repeats_exactly(fixture):
     builder = GraphBuilder()
     graph = builder.graph(network(builder))
-    first, plan = fixture.run(graph, builder.feeds)
-    assert plan.launch_count == 1
-    assert len(plan.scheduled) > 8
+    first, compilation = fixture.run(graph, builder.feeds)
+    assert fixture.executor.launch_count == 1
+    assert len(compilation.scheduled) > 8
     assert_close(first["y0"], evaluate(graph, builder.feeds)["y0"], 1e-4)
     for _ in range(200):
-        np.testing.assert_array_equal(plan.run(builder.feeds, Recorder())["y0"], first["y0"])
+        np.testing.assert_array_equal(fixture.executor.run(builder.feeds, (), Recorder())["y0"], first["y0"])
 
 
 def test_a_chain_reports_an_index_out_of_range(fixture):
@@ -58,7 +58,7 @@ def test_a_stalled_chain_gives_way_to_single_launches(context_on, launched, monk
     if not context.device.compute_capability:
         pytest.skip("this GPU has no chains")
     # More work-groups than can be resident, as if another program held part of the GPU.
-    monkeypatch.setattr(Resident, "groups", 5 * context.device.compute_units)
+    monkeypatch.setattr(PersistentKernel, "groups", 5 * context.device.compute_units)
     fixture = Fixture(context, Configuration("nvidia"))
     launched.clear()  # Of the quirks' checks.
     fixture.check(network, 1e-4)
@@ -72,19 +72,18 @@ def test_a_stalled_chain_gives_way_to_single_launches(context_on, launched, monk
 def test_a_fault_code_leaves_an_earlier_one(context, earlier):
     fixture, builder = Fixture(context, Configuration(None, "layered")), GraphBuilder()
     graph = builder.graph(network(builder, [50] * 12))
-    blueprint = fixture.compiler.draw_up(graph)
-    plan, code = DevicePlan(blueprint, fixture.compiler), np.array([earlier], np.int32)
-    context.queue.write(fixture.compiler.fault, code)
-    seen, end = [], fixture.compiler.transfers.end
+    resources, code = fixture.engine.resources, np.array([earlier], np.int32)
+    context.queue.write(resources.fault, code)
+    seen, end = [], resources.transfers.end
 
     def watched(queue):
         end(queue)
-        queue.read(fixture.compiler.fault, code)
+        queue.read(resources.fault, code)
         seen.append(int(code[0]))
 
-    fixture.compiler.transfers.end = watched
+    resources.transfers.end = watched
     with pytest.raises(InputError, match="an axis of 50"):
-        plan.run(builder.feeds, Recorder())
+        fixture.run(graph, builder.feeds)
     # After a stall the run is repeated, and only then is the index to blame.
     assert seen[:-1] == [STALLED] * bool(earlier) and seen[-1] > 0
 
@@ -92,16 +91,26 @@ def test_a_fault_code_leaves_an_earlier_one(context, earlier):
 def test_schedules_shrink_to_a_compiled_kernels_limit(context_on, monkeypatch):
     builder = GraphBuilder()
     graph = builder.graph(builder.apply("tanh", builder.floats(1000)))
-
-    class Whole:
-        needs = ("x0",)
-
-        def trace(self, values):
-            return Stage(graph)
-
     monkeypatch.setattr(Kernel, "max_group_size", 32)
-    part, values = Whole(), dict(builder.feeds)
-    engine = Engine(Model("test", (), (), part, ()), Fixture(context_on("cpu"), Configuration("desktop")).compiler)
-    engine.run(part, values, Recorder())
-    assert_close(values["y0"], np.tanh(builder.feeds["x0"]), 1e-5)
-    assert [each.code.group_size[0] for each in engine.planned(part, values)[1].scheduled.values()] == [32]
+    got, compilation = Fixture(context_on("cpu"), Configuration("desktop")).run(graph, builder.feeds)
+    assert_close(got["y0"], np.tanh(builder.feeds["x0"]), 1e-5)
+    assert [each.code.group_size for each in compilation.scheduled.values()] == [32]
+
+
+def test_one_chain_serves_a_size_class_and_repeats_exactly(context):
+    m = OnnxBuilder()
+    x = m.feed(m.normal(2, 9, 32), ("batch", "length", 32), "x")
+    for _ in range(3):
+        x = m.node("Softmax", m.node("MatMul", x, m.normal(32, 32)), axis=1)
+    model, random = m.model(x), np.random.default_rng(0)
+    shapes = [(2, 9), (1, 47), (5, 1), (1, 2), (3, 16), (7, 3)]
+    feeds = [{"x": random.standard_normal((*shape, 32), np.float32)} for shape in shapes]
+    with Session(model, context) as session:
+        engine, first = internals(session)[1], [session.run(each)[x] for each in feeds]
+        for got, each in zip(first, feeds, strict=True):
+            assert_close(got, oracle(model)(each)[x], 1e-4)
+        # The table changes under helpers that are still looking at the last run's.
+        for at in random.integers(0, len(feeds), 3000):
+            np.testing.assert_array_equal(session.run(feeds[at])[x], first[at])
+        (executor,) = engine.runner.executors()
+        assert executor.launch_count == (1 if engine.compiler.chain else 6)

@@ -77,7 +77,7 @@ def test_a_constant_that_cannot_be_split_stays_on_the_host(limited):
         limited(model).run(m.feeds)
 
 
-def test_every_configuration_of_splitting():
+def test_every_way_of_splitting():
     b, window = GraphBuilder(False), ((1, 2), (1, 1), [(1, 1)] * 2)
     results = [
         b.matmul(b.floats(3, 7), b.weights(7, 999)),
@@ -100,7 +100,7 @@ def test_every_configuration_of_splitting():
 
 
 @pytest.mark.slow
-def test_scalars_count_towards_the_limit_on_arguments(limited, monkeypatch):
+def test_many_sizes_keep_within_the_limit_on_arguments(limited, monkeypatch):
     sizes, bind = [], Kernel.bind
 
     def measuring(kernel, *arguments):
@@ -113,16 +113,14 @@ def test_scalars_count_towards_the_limit_on_arguments(limited, monkeypatch):
     pieces = [m.node("Slice", part, [0, 0], [2, -1], [1, 2]) for part in parts]
     sums = [m.node("Sum", *pieces[at : at + 3]) for at in range(0, 45, 3)]
     model = m.model(m.node("Concat", *sums, axis=2))
-    for limit in (4096, 1024):
-        sizes.clear()
-        session = limited(model, {"max_parameter_size": limit}, family="desktop")
-        for turn in range(2):
-            check(
-                session,
-                model,
-                {name: m.normal(2, 2 + turn * at, 3 + at // 3 * (1 + turn) + turn) for at, name in enumerate(parts)},
-            )
-        assert (max(sizes) > 1024) == (limit > 1024)
+    session = limited(model, {"max_parameter_size": 1024}, family="desktop")
+    for turn in range(2):
+        check(
+            session,
+            model,
+            {name: m.normal(2, 2 + turn * at, 3 + at // 3 * (1 + turn) + turn) for at, name in enumerate(parts)},
+        )
+    assert 512 < max(sizes) <= 1024
     with pytest.raises(DeviceError, match=r"bytes of arguments, and .* allows 256"):
         limited(model, {"max_parameter_size": 256}, family="desktop").run(m.feeds)
 

@@ -18,11 +18,11 @@ from clinfer.cli.opening import opened
 from clinfer.cli.options import MemoryOptions, SessionOptions
 from clinfer.compat import onnxruntime
 from clinfer.diagnosis.series import network
-from clinfer.kernels.chains import Resident, Stealing
+from clinfer.kernels.chains import PersistentKernel, WorkStealingChain
 from clinfer.opencl import BuildError, Context, Kernel
 from clinfer.opencl.quirks import in_process, pocl_cpu
 from clinfer.opencl.quirks.gate import QUIRKS
-from clinfer.runtime import crew
+from clinfer.runtime import in_process as runtime
 from clinfer.targets.recognition import target_for
 
 MODEL = parser.parse_model("""
@@ -93,8 +93,8 @@ def test_one_option_switches_all_off(context, route, unchecked, built, caplog):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_network_runs_on_the_plain_path(context, precision, built):
     with Context(context.device, quirks=False) as plain:
-        plan = Fixture(plain, Configuration(None, "fused", precision)).check(network, 1e-4)
-        assert plan.launch_count == len(plan.scheduled)
+        fixture = Fixture(plain, Configuration(None, "fused", precision))
+        assert len(fixture.check(network, 1e-4).scheduled) == fixture.executor.launch_count
         assert target_for(plain).max_group_size <= 256 and target_for(plain).local_memory <= plain.device.local_memory
     assert not any(map(BEYOND.search, built))
 
@@ -140,10 +140,10 @@ def test_a_probe_with_wrong_results_turns_its_quirk_off(context, unchecked, monk
 
 
 def test_a_chain_that_does_not_build_gives_way_to_single_launches(context, monkeypatch, caplog):
-    for chain in (Resident, Stealing):
-        monkeypatch.setattr(chain, "source", lambda *arguments: "nonsense")
-    plan = Fixture(context, Configuration(None)).check(network, 1e-4)
-    assert plan.launch_count == len(plan.scheduled)
+    monkeypatch.setattr(PersistentKernel, "source", lambda chain, links: "nonsense")
+    monkeypatch.setattr(WorkStealingChain, "program", lambda chain, links: ("nonsense", [0] * len(links)))
+    fixture = Fixture(context, Configuration(None))
+    assert len(fixture.check(network, 1e-4).scheduled) == fixture.executor.launch_count
     assert "launching kernels singly" in caplog.text
 
 
@@ -153,7 +153,7 @@ def test_so_does_one_that_the_host_cannot_call(context_on, fault, tuning, monkey
     def function_at(address, arguments):
         return in_process.function_at(8, arguments) if fault == "hidden" else lambda *arguments: None
 
-    monkeypatch.setattr(crew, "function_at", function_at)
+    monkeypatch.setattr(runtime, "function_at", function_at)
     tuned = {"tuning": tuning, "tuning_budget": 1, "tuning_file": tmp_path / "tuned.csv"} if tuning else {}
     assert_right(Session(MODEL, context_on("cpu"), **tuned))
     assert "launching kernels singly" in caplog.text

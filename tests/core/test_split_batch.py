@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from core.harness import Configuration, Fixture, GraphBuilder, assert_close
 
-from clinfer.compiler.passes import one_by_one
+from clinfer.compiler.passes import split_batch
+from clinfer.executable import Repeat
 from clinfer.graph import evaluate
 from clinfer.opencl import DeviceArray
 from clinfer.runtime.recording import Recorder
@@ -30,7 +31,7 @@ MIXED = {
 
 @pytest.fixture(autouse=True)
 def no_cache(monkeypatch):
-    monkeypatch.setattr(one_by_one, "CACHED_BYTES", 0)
+    monkeypatch.setattr(split_batch, "CACHED_BYTES", 0)
 
 
 def drawn(tails):
@@ -42,16 +43,16 @@ def drawn(tails):
 @pytest.mark.parametrize("name", MIXED)
 def test_items_that_meet_stay_together(name):
     graph, _ = drawn([MIXED[name]])
-    assert one_by_one.one_by_one(graph) == (graph, 1)
+    assert split_batch.split_batch(graph) is graph
 
 
 def test_items_that_stay_apart_give_the_same_results(context_on):
     context, (graph, feeds) = context_on("cpu"), drawn(APART.values())
-    got, plan = Fixture(context, Configuration("cpu")).run(graph, feeds)
-    assert plan.blueprint.items == plan.launch_count == 4
-    on_device = plan.run(
-        {"x0": DeviceArray(context.upload(feeds["x0"]), (4, 4, 4, 3), "f4")}, Recorder(), context.buffer
-    )
+    fixture = Fixture(context, Configuration("cpu"))
+    got, compilation = fixture.run(graph, feeds)
+    assert [each.count for each in compilation.executable.commands if isinstance(each, Repeat)] == [4]
+    given = {"x0": DeviceArray(context.upload(feeds["x0"]), (4, 4, 4, 3), "f4")}
+    on_device = fixture.executor.run(given, (), Recorder(), context.buffer)
     for name, wanted in evaluate(graph, feeds).items():
         assert_close(got[name], wanted, 2e-5)
         fetched = np.empty_like(got[name])

@@ -10,55 +10,56 @@ from core.harness import Configuration, Fixture, GraphBuilder, assert_close
 
 from clinfer.diagnosis.series import network
 from clinfer.graph import evaluate
-from clinfer.runtime import crew
 from clinfer.runtime.recording import ProfileRecorder, Recorder
+from clinfer.runtime.workers import WorkerPool
 
 
 @pytest.fixture
-def planned(context_on):
+def loaded(context_on):
     fixture, builder = Fixture(context_on("cpu"), Configuration("cpu")), GraphBuilder()
     graph = builder.graph(network(builder))
-    first, plan = fixture.run(graph, builder.feeds)
+    first, _ = fixture.run(graph, builder.feeds)
     assert_close(first["y0"], evaluate(graph, builder.feeds)["y0"], 1e-4)
-    return fixture, plan, builder.feeds, first["y0"]
+    return fixture, fixture.executor, builder.feeds, first["y0"]
 
 
-def test_helpers_may_come_late_leave_or_never_come(planned, monkeypatch):
-    _, plan, feeds, wanted = planned
+def test_helpers_may_come_late_leave_or_never_come(loaded, monkeypatch):
+    _, executor, feeds, wanted = loaded
     for pause in np.random.default_rng(0).uniform(0, 0.004, 100):
         time.sleep(pause)
-        np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
-    monkeypatch.setattr(crew.Crew, "summon", lambda *arguments: None)
+        np.testing.assert_array_equal(executor.run(feeds, (), Recorder())["y0"], wanted)
+    monkeypatch.setattr(WorkerPool, "wake", lambda *arguments: None)
     time.sleep(0.05)
-    np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
+    np.testing.assert_array_equal(executor.run(feeds, (), Recorder())["y0"], wanted)
 
 
-def test_plans_take_turns_with_one_crew(planned):
-    fixture, plan, feeds, wanted = planned
+def test_executables_take_turns_with_one_pool(loaded):
+    fixture, executor, feeds, wanted = loaded
     builder = GraphBuilder()
-    other_wanted, other = fixture.run(builder.graph(builder.apply("tanh", builder.floats(300, 500))), builder.feeds)
+    other_wanted, _ = fixture.run(builder.graph(builder.apply("tanh", builder.floats(300, 500))), builder.feeds)
+    other = fixture.executor
     for _ in range(200):
-        np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
-        np.testing.assert_array_equal(other.run(builder.feeds, Recorder())["y0"], other_wanted["y0"])
+        np.testing.assert_array_equal(executor.run(feeds, (), Recorder())["y0"], wanted)
+        np.testing.assert_array_equal(other.run(builder.feeds, (), Recorder())["y0"], other_wanted["y0"])
 
 
 def test_inputs_are_read_where_they_lie_at_any_alignment(context_on):
     fixture, builder = Fixture(context_on("cpu"), Configuration("cpu")), GraphBuilder()
     graph = builder.graph(builder.matmul(builder.floats(40, 64), builder.weights(64, 32)))
-    wanted, plan = fixture.run(graph, builder.feeds)
+    wanted, executor = fixture.run(graph, builder.feeds)[0], fixture.executor
     for shift in (1, 4, 8, 36):
         moved = np.ndarray((40, 64), np.float32, np.empty(40 * 64 * 4 + 64, np.uint8), shift)
         moved[...] = builder.feeds["x0"]
-        np.testing.assert_array_equal(plan.run({"x0": moved}, Recorder())["y0"], wanted["y0"])
+        np.testing.assert_array_equal(executor.run({"x0": moved}, (), Recorder())["y0"], wanted["y0"])
 
 
-def test_an_interrupted_profile_leaves_the_plan_usable(planned, monkeypatch):
-    fixture, plan, feeds, wanted = planned
+def test_an_interrupted_profile_leaves_the_executable_usable(loaded, monkeypatch):
+    fixture, executor, feeds, wanted = loaded
     recorder, readings = ProfileRecorder(fixture.context), iter(range(6))
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
         patch.setattr(time, "perf_counter_ns", lambda: next(readings))
-        plan.run(feeds, recorder)
-    np.testing.assert_array_equal(plan.run(feeds, Recorder())["y0"], wanted)
+        executor.run(feeds, (), recorder)
+    np.testing.assert_array_equal(executor.run(feeds, (), Recorder())["y0"], wanted)
 
 
 def test_busy_sessions_leave_the_driver_to_others(context_on):
@@ -66,11 +67,13 @@ def test_busy_sessions_leave_the_driver_to_others(context_on):
     context, enough = context_on("cpu"), threading.Event()
     builder = GraphBuilder()
     graph = builder.graph(network(builder))
-    plans = [Fixture(context, Configuration("cpu")).run(graph, builder.feeds)[1] for _ in range(3)]
+    fixtures = [Fixture(context, Configuration("cpu")) for _ in range(3)]
+    for each in fixtures:
+        each.run(graph, builder.feeds)
 
-    def keep_running(plan):
+    def keep_running(executor):
         while not enough.is_set():
-            plan.run(builder.feeds, Recorder())
+            executor.run(builder.feeds, (), Recorder())
 
     def use_the_driver():
         queue, buffer, out = context.new_queue(), context.upload(np.arange(9)), np.empty(9, int)
@@ -79,7 +82,7 @@ def test_busy_sessions_leave_the_driver_to_others(context_on):
         return out.tolist()
 
     with ThreadPoolExecutor(4) as pool:
-        runs = [pool.submit(keep_running, plan) for plan in plans]
+        runs = [pool.submit(keep_running, each.executor) for each in fixtures]
         try:
             assert pool.submit(use_the_driver).result(timeout=60) == list(range(9))
         finally:

@@ -16,7 +16,7 @@ def discrete():
 
 @pytest.fixture(params=["in place", "discrete", pytest.param("gpu", marks=pytest.mark.gpu)])
 def open_session(request, context_on):
-    """`Session`, for each way of running a plan. Its `keywords` tell the context."""
+    """`Session`, for each way of running an executable. Its `keywords` tell the context."""
     if request.param == "discrete":
         return functools.partial(Session, device=request.getfixturevalue("discrete"), chain_kernels=False)
     return functools.partial(Session, device=context_on("gpu" if request.param == "gpu" else "cpu"))

@@ -17,7 +17,7 @@ from running.lookup_model import MODEL, assert_answers, item
 import clinfer
 
 PACKAGE = str(Path(clinfer.__file__).parent)
-STATEFUL = tuple(f"{PACKAGE}/{name}" for name in ("session", "runtime", "opencl", "tuning"))
+STATEFUL = tuple(f"{PACKAGE}/{name}" for name in ("session", "engine", "runtime", "opencl", "tuning"))
 
 
 def traced(action, visit):
@@ -109,7 +109,7 @@ def test_at_every_line_of_a_run(open_session, use):
 
 
 @pytest.mark.parametrize("count", [8, pytest.param(80, marks=pytest.mark.slow)])
-def test_while_loading_planning_and_outgrowing_the_arena(open_session, count):
+def test_while_loading_compiling_and_outgrowing_the_arena(open_session, count):
     def trial(during):
         def action():
             sessions.append(open_session(MODEL))

@@ -27,7 +27,7 @@ def bits(session, feeds):
 
 @pytest.mark.parametrize("rows", [[6], [6, 1, 33, 7, 200]], ids=["one shape", "changing shapes"])
 def test_eight_threads_get_the_bits_of_one(open_session, pool, rows):
-    """The threads come first, so they also race to plan."""
+    """The threads come first, so they also race to compile."""
     items = [item(number, rows[number % len(rows)]) for number in range(400)]
     with open_session(MODEL) as session:
         together = list(pool.map(lambda feeds: bits(session, feeds), items))

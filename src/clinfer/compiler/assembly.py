@@ -102,7 +102,7 @@ class Assembly:
 
     def _scratch(self, tensor: Tensor, nbytes: int) -> Scratch:
         owner = f"the result of {tensor.layers[0]}" if tensor.layers else "a tensor"
-        return Scratch(nbytes, 0 if tensor.op == "input" else -1, 0, owner)
+        return Scratch(nbytes, 0 if tensor.op == "input" else -1, 0, owner, tensor.shape)
 
     def _on_host(self, tensor: Tensor) -> Operand:
         """For the host to read or write, wherever it lies."""

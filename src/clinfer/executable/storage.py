@@ -3,19 +3,20 @@
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from clinfer.graph import Array
+from clinfer.graph import Array, Shape
 
 ALIGNMENT = 128
 """Of buffers in the arena: the widest vector's, and a GPU's cache line."""
 
 
 class Scratch(NamedTuple):
-    """Room in the arena, from the command that first uses it to the last. `owner` says what it holds, for errors."""
+    """Room in the arena, from the command that first uses it to the last. `owner` and `shape` are for errors."""
 
     nbytes: int
     first: int
     last: int
     owner: str
+    shape: Shape
 
 
 class Weights(NamedTuple):

@@ -156,7 +156,7 @@ def from_terms(pairs: Iterable[tuple[Monomial, int]]) -> int:
     dim.text = " + ".join(
         "*".join([str(count)] * (count != 1 or not monomial) + [atom.text for atom in monomial])
         for monomial, count in terms.items()
-    )
+    ).replace("+ -", "- ")
     return dim
 
 
@@ -342,6 +342,7 @@ def formula(size: int) -> str:
 
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
+    ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.FloorDiv: _rounded,
 }

@@ -1,6 +1,7 @@
 """An executable's scratch memory, laid out for a capacity that doubles."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from clinfer.errors import DeviceError
 from clinfer.executable import Scratch, Storage
@@ -30,35 +31,31 @@ class Arena:
                 return True
         return False
 
-    def fit(self, value_of: Callable[[int], int]) -> bool:
-        """Makes room for a shape, and tells whether anything has moved."""
+    def fit(self, value_of: Callable[[int], int]) -> None:
+        """Makes room for a shape. If anything has moved, `memory` is a new list."""
         needed, old = list(map(value_of, self.formulas)), self._capacity
         if self.plan and all(map(int.__le__, needed, old)):
-            if not self.is_lost:
-                return False
-            self.memory = self._resources.scratch(self.plan.buffers)
-            return True
+            if self.is_lost:
+                self.memory = self._resources.scratch(self.plan.buffers)
+            return
+        limit = self._resources.context.device.max_allocation
+        for each in self._buffers:
+            if isinstance(each, Scratch) and (nbytes := value_of(each.nbytes)) > limit:
+                raise DeviceError(
+                    f"{each.owner} of shape {tuple(map(value_of, each.shape))} needs {nbytes:,} bytes, "
+                    f"and the device allows {limit:,} in one buffer: use a smaller batch"
+                )
         if self.plan:
             # Those that are over half full double too, or each would soon move them all again.
-            grown = [max(now, 2 * had) if 2 * now > had else had for now, had in zip(needed, old, strict=True)]
-            try:
-                self._lay_out(grown)
-                return True
-            except DeviceError:
-                pass
-        self._lay_out(needed)
-        return True
+            pairs = zip(needed, old, strict=True)
+            with suppress(DeviceError):  # There may yet be room for just what is needed.
+                self._lay_out([min(max(now, 2 * had), limit) if 2 * now > had else had for now, had in pairs], limit)
+                return
+        self._lay_out(needed, limit)
 
-    def _lay_out(self, capacity: list[int]) -> None:
+    def _lay_out(self, capacity: list[int], limit: int) -> None:
         resources, room = self._resources, dict(zip(self.formulas, capacity, strict=True))
-        limit = resources.context.device.max_allocation
         self.plan, self.memory = None, []
-        for each in self._buffers:
-            if isinstance(each, Scratch) and (nbytes := room.get(each.nbytes, each.nbytes)) > limit:
-                raise DeviceError(
-                    f"{each.owner} needs {nbytes:,} bytes, and the device allows {limit:,} in one buffer: "
-                    "use a smaller batch"
-                )
         plan = plan_scratch(self._buffers, lambda nbytes: room.get(nbytes, nbytes), resources.reuse_tensors, limit)
         self.memory, self._capacity = resources.scratch(plan.buffers), capacity
         self.plan = plan

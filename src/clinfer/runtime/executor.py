@@ -210,7 +210,7 @@ class Executor:
 
 def _sizes_in(executable: Executable) -> Iterator[object]:
     """All that a run may need the value of."""
-    yield [each.nbytes for each in executable.buffers if isinstance(each, Scratch)]
+    yield [(each.nbytes, each.shape) for each in executable.buffers if isinstance(each, Scratch)]
     whole = [*executable.inputs.values(), *executable.outputs.values()]
     for command in each_command(executable.commands):
         if isinstance(command, Dispatch):

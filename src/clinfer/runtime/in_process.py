@@ -28,6 +28,7 @@ class InProcessExecutor(Executor):
         self._queue, self._workers = resources.context.queue, resources.workers
         self._threads = resources.context.device.compute_units
         self.arena = Arena(executable.buffers, resources)
+        self._placed: object = None
         chains = [each for each in each_command(executable.commands) if isinstance(each, Chain)]
         (program,) = resources.build([chains[0].source])
         used = (operand.buffer for each in executable.dispatches() for operand in each.operands)
@@ -74,8 +75,9 @@ class InProcessExecutor(Executor):
         """The cells that hold an address inside each input."""
 
     def _resize(self) -> None:
-        if self.arena.fit(self.value) or not self._is_placed:
-            self._is_placed = False
+        self.arena.fit(self.value)
+        if self.arena.memory is not self._placed:
+            self._placed = None
             # An arena that another executable has outgrown must be free to go.
             self._memory = [bytes_of(self._queue, each, keep_alive=False) for each in self.arena.memory]
             starts = {number: self._workers.address(each) for number, each in self._weights.items()}
@@ -85,7 +87,7 @@ class InProcessExecutor(Executor):
                 starts[number] = addresses[which] + offset
             self._table.place(starts)
             self._queue.wait()
-            self._is_placed = True
+            self._placed = self.arena.memory
         cells = self._table.filled(self._numbers)
         self._array[self._first :] = cells
         self._is_shared = self._helpers is not None and cells[tables.GROUPS :: self._width].max() > 1
@@ -97,8 +99,6 @@ class InProcessExecutor(Executor):
             (name, output, self._view(output, 0) if isinstance(output, Operand) and self._is_computed(output) else None)
             for name, output in self.executable.outputs.items()
         ]
-
-    _is_placed = False
 
     def _is_computed(self, operand: Operand) -> bool:
         return isinstance(self.executable.buffers[operand.buffer], Scratch) and operand.buffer not in self._readers
