@@ -68,6 +68,7 @@ def logged_on(caplog):
 
 def test_each_quirk_passes_its_check_once_and_is_logged(context, unchecked, built, caplog):
     caplog.set_level(logging.INFO, "clinfer")
+    Context(context.device).close()
     Session(MODEL, context).close()
     probes = len(built)
     Session(MODEL, context).close()
@@ -83,6 +84,7 @@ def test_one_option_switches_all_off(context, way, unchecked, built, caplog):
         onnxruntime.InferenceSession(MODEL, providers=[("OpenCLExecutionProvider", options)]).run(None, {"x": X})
     else:
         with Context(context.device, quirks=way.endswith("session")) as own:
+            caplog.clear()  # Of what belongs to the context.
             session = Session(MODEL, own, quirks=way.endswith("context"))
             with pickle.loads(pickle.dumps(session)) if way.startswith("pickled") else session as used:
                 assert_right(used)
@@ -113,7 +115,7 @@ def test_an_untried_pocl_gets_no_quirk(context_on, version, caplog):
     caplog.set_level(logging.INFO, "clinfer")
     with Session(MODEL, dataclasses.replace(context_on("cpu").device, driver_version=version)) as session:
         assert_right(session)
-    assert not logged_on(caplog) and caplog.text.count(f"not tried on version {version}") == 2
+    assert not logged_on(caplog) and caplog.text.count(f"not tried on version {version}") == 3
 
 
 def test_a_gpu_whose_checks_fail_gets_the_desktop_family(context_on, unchecked, monkeypatch, caplog):

@@ -10,7 +10,8 @@ import pytest
 from clinfer.diagnosis import installation
 from clinfer.diagnosis.advice import findings
 from clinfer.diagnosis.checkup import Checkup, Library, TriedDevice
-from clinfer.opencl import devices
+from clinfer.errors import DeviceError
+from clinfer.opencl import devices, pocl_cache
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these troubles are Linux's")
 slow = pytest.mark.slow
@@ -85,6 +86,18 @@ def test_no_linker(cli, no_icd_files, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     _, advice = examined(cli, status=1)
     assert "apt install gcc" in advice["no-linker"]
+
+
+def test_a_noexec_cache_is_not_blamed_on_the_driver(tmp_path, monkeypatch):
+    monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(pocl_cache, "_executable", lambda place: False)
+    with pytest.raises(DeviceError) as caught:
+        pocl_cache.check(1, executable=True)
+    platform = ("Portable Computing Language", "3.0")
+    facts = {"index": 0, "kind": "cpu", "platform": platform[0], "platform_version": platform[1]}
+    device = TriedDevice(facts, True, str(caught.value))
+    (found,) = findings(Checkup({}, Library("wheel", "pyopencl", [platform]), None, [], {}, [device]), tmp_path)
+    assert found.kind == "cache-folder" and "noexec" in found.trouble
 
 
 def test_a_driver_that_only_the_systems_loader_finds(tmp_path):

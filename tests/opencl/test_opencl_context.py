@@ -123,7 +123,9 @@ def test_gl_sharing_passes_the_egl_handles(each_device, monkeypatch):
         return create_context(device, properties[4:])
 
     monkeypatch.setattr(context_module, "create_context", without_gl)
-    with Context.share_with_gl(0x10, 0x20, replace(each_device, extensions={"cl_khr_gl_sharing"})) as context:
+    with Context.share_with_gl(
+        0x10, 0x20, replace(each_device, extensions=frozenset({"cl_khr_gl_sharing"}))
+    ) as context:
         assert context.handle.devices == [each_device.handle]
     assert passed == [0x2008, 0x10, 0x2009, 0x20, 0x1084, each_device.handle.platform.int_ptr, 0]
 

@@ -1,11 +1,12 @@
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
 import pytest
 
-from clinfer.opencl import BuildError, Context, ProgramCache, pocl, select_device
+from clinfer.opencl import BuildError, Context, ProgramCache, pocl_pool, select_device
 
 
 def storing(value):
@@ -56,6 +57,25 @@ def test_the_least_recently_used_go_first_and_other_files_stay(tmp_path):
     assert os.listdir(tmp_path) == ["notes.txt"]
 
 
+@pytest.mark.parametrize(("umask", "modes"), [(0o022, (0o755, 0o644)), (0, (0o755, 0o644)), (0o077, (0o700, 0o600))])
+def test_others_may_read_the_cache_as_the_umask_allows_but_never_write(tmp_path, umask, modes):
+    cache, before = ProgramCache(tmp_path / "programs"), os.umask(umask)
+    try:
+        cache.store("a", b"binary")
+    finally:
+        os.umask(before)
+    assert tuple(path.stat().st_mode & 0o777 for path in (cache.folder, *cache.folder.iterdir())) == modes
+
+
+def test_a_cache_that_may_not_be_read_is_reported_once(tmp_path, monkeypatch, caplog):
+    def forbidden(path):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "read_bytes", forbidden)  # Nothing is forbidden to root.
+    assert [ProgramCache(tmp_path).load(key) for key in "ab"] == [None, None]
+    assert caplog.text.count(f"may not read the program cache {tmp_path}") == 1
+
+
 def test_experiments_reach_the_disk_only_when_used(tmp_path):
     with Context(cache=ProgramCache(tmp_path)) as context:
         with context.experimenting():
@@ -70,8 +90,8 @@ def test_experiments_reach_the_disk_only_when_used(tmp_path):
 @pytest.mark.parametrize("workers_die", [False, True])
 def test_many_programs_come_back_in_order(tmp_path, monkeypatch, workers_die):
     if workers_die:
-        command = pocl._command
-        monkeypatch.setattr(pocl, "_command", lambda device: command(replace(device, name="no such device")))
+        command = pocl_pool._command
+        monkeypatch.setattr(pocl_pool, "_command", lambda device: command(replace(device, name="no such device")))
     values, steps = [1, 2, 3, 1, 4, 5, 6], []
     with Context("cpu", cache=ProgramCache(tmp_path)) as context:
         programs = context.programs([storing(value) for value in values], progress=lambda *step: steps.append(step))

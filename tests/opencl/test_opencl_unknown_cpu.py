@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from clinfer.opencl import devices, pocl
+from clinfer.opencl import devices, pocl_pool
 from clinfer.opencl.quirks import pocl_cpu
 
 FORGETFUL = """
@@ -56,7 +56,6 @@ def test_a_generic_cpu_runs_kernels(embedded, tmp_path, monkeypatch):
 
 
 def test_workers_compile_for_this_cpu(embedded):
-    if min(embedded.compute_units, pocl._usable_cores()) < 2:
-        pytest.skip("one core")
-    sources = {str(n): f"__kernel void fill(__global int *x) {{ *x = {n}; }}" for n in range(6)}
-    assert dict(pocl.compile_in_parallel(embedded, sources, "", saving=True)).keys() == sources.keys()
+    job = pocl_pool.Job("fill", "__kernel void fill(__global int *x) { *x = 7; }", "", [])
+    ((_, binary),) = pocl_pool.run(embedded, [job])
+    assert binary.startswith(b"poclbin")

@@ -162,13 +162,10 @@ def test_a_disk_that_takes_nothing_costs_only_time_and_loses_nothing(tmp_path, s
 @pytest.mark.parametrize("device", POCLS)
 @pytest.mark.parametrize("whose", ["programs", "pocl"])
 def test_damaged_caches_are_built_again(tmp_path, device, whose):
-    """PoCL trusts its own files, so those need the `cache clear` that deletes them."""
     (first,) = said_by(tmp_path, RUN, device, XDG_CACHE_HOME=tmp_path)
     for path in (tmp_path / "clinfer" / whose).rglob("*"):
         if path.is_file():
             os.truncate(path, path.stat().st_size // 2)
-    if whose == "pocl":
-        assert said_by(tmp_path, "say(clinfer.opencl.pocl_cache.clear())", XDG_CACHE_HOME=tmp_path) == ["True"]
     assert said_by(tmp_path, RUN, device, XDG_CACHE_HOME=tmp_path)[0].split()[0] == first.split()[0]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from clinfer.diagnosis import installation
 from clinfer.diagnosis.checkup import NAMED, Checkup, Library
+from clinfer.opencl import pocl_cache
 from clinfer.opencl.device import INSTALL_ADVICE
 
 
@@ -117,7 +118,9 @@ def _failed_devices(checkup: Checkup) -> Iterator[Finding]:
         if each.failure is None:
             continue
         trouble = f"Device {each.facts['index']} cannot run a kernel: {each.failure}"
-        if each.facts["platform"] == "Portable Computing Language" and "link" in each.failure.lower():
+        if pocl_cache.VARIABLE in each.failure:
+            yield Finding("cache-folder", trouble, "The driver is not at fault: give it another folder.")
+        elif each.facts["platform"] == "Portable Computing Language" and "link" in each.failure.lower():
             remedy = "PoCL links each kernel with the system's tools: apt install gcc libc6-dev, or dnf install gcc"
             yield Finding("no-linker", trouble, remedy)
         else:

@@ -1,17 +1,19 @@
 """Compiled programs on disk."""
 
+import functools
 import hashlib
+import logging
 import os
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import platformdirs
-
 from clinfer.errors import OptionError
+from clinfer.opencl.cache_home import cache_home
 from clinfer.opencl.device import Device
+
+log = logging.getLogger("clinfer")
 
 _FORMAT = "clinfer program 1"
 _ENTRY, _UNFINISHED = ".clprogram", ".clpartial"
@@ -32,7 +34,7 @@ class ProgramCache:
     Processes share it without locks. Whatever goes wrong with it, loading and storing only cost time.
     """
 
-    folder: Path = field(default_factory=lambda: platformdirs.user_cache_path("clinfer") / "programs")
+    folder: Path = field(default_factory=lambda: cache_home() / "programs")
     max_bytes: int = 512 * 2**20
 
     def __post_init__(self) -> None:
@@ -50,6 +52,9 @@ class ProgramCache:
         path = self.folder / (key + _ENTRY)
         try:
             content = path.read_bytes()
+        except PermissionError:
+            _warn_unreadable(self.folder)
+            return None
         except OSError:
             return None
         checksum, binary = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
@@ -62,7 +67,7 @@ class ProgramCache:
     def store(self, key: str, binary: bytes) -> None:
         """Keep a binary, then shrink to the limit."""
         with suppress(OSError):
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o755, parents=True, exist_ok=True)
             self._write(key, binary)
         self._shrink()
 
@@ -77,13 +82,15 @@ class ProgramCache:
         return self.usage()
 
     def _write(self, key: str, binary: bytes) -> None:
-        descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=self.folder)
+        name = self.folder / (os.urandom(12).hex() + _UNFINISHED)
+        # Others may read it if the umask allows: an image's cache is often filled by another user than runs it.
+        create = functools.partial(os.open, mode=0o644)
         try:
-            with open(descriptor, "wb") as file:
+            with open(name, "xb", opener=create) as file:
                 file.write(_checksum(key, binary) + binary)
             os.replace(name, self.folder / (key + _ENTRY))
         finally:
-            _delete(Path(name))
+            _delete(name)
 
     def _shrink(self) -> None:
         kept = 0
@@ -103,6 +110,13 @@ class ProgramCache:
                     with suppress(OSError):  # Another process may just have evicted it.
                         found.append((self.folder / name, os.stat(self.folder / name)))
         return found
+
+
+@functools.cache
+def _warn_unreadable(folder: Path) -> None:
+    log.warning(
+        "this user may not read the program cache %s, so kernels are compiled again: `chmod -R a+rX` it", folder
+    )
 
 
 def _checksum(key: str, binary: bytes) -> bytes:

@@ -18,6 +18,7 @@ from clinfer.opencl.profiling import ProfilingQueue
 from clinfer.opencl.program import Program
 from clinfer.opencl.queue import Queue, host_bytes, map_bytes
 from clinfer.opencl.quirks.gate import prepare_driver
+from clinfer.opencl.quirks.pocl_bitcode import HIDDEN_BITCODE
 from clinfer.opencl.resource import Resource
 from clinfer.opencl.sharing import create_context, egl_properties
 from clinfer.progress import Progress, silent
@@ -95,7 +96,7 @@ class Context:
         self.device, self.quirks = device, quirks
         prepare_driver(self)
         self.cache = ProgramCache() if cache == "default" else cache
-        self._compiler = Compiler(device, self.cache)
+        self._compiler = Compiler(device, self.cache, HIDDEN_BITCODE.is_on(self))
         self._connect: Callable[[], tuple[Handle, Handle]] | None = connect
         self._root = Resource(None)
         self._queues: list[Queue] = []
@@ -268,7 +269,7 @@ class Context:
         return self.programs([source], options)[0]
 
     def programs(self, sources: Sequence[str], options: str = "", progress: Progress = silent) -> list[Program]:
-        """Build several sources, each distinct one once. On PoCL, many are compiled side by side."""
+        """Build several sources, each distinct one once. On PoCL, worker processes compile them."""
         return self._compiler.programs(self._live(), sources, options, progress)
 
     def experimenting(self) -> AbstractContextManager[None]:

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import threading
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,7 +11,9 @@ import pyopencl as cl
 
 from clinfer.errors import DeviceError, OptionError
 from clinfer.opencl import icd
+from clinfer.opencl.builder import build_calls
 from clinfer.opencl.driver import Handle, calls
+from clinfer.opencl.signals import shielded
 
 Kind = Literal["gpu", "cpu", "accelerator"]
 
@@ -22,6 +25,7 @@ _INSTALL_ADVICE = {
     "win32": "install your GPU's current graphics driver or, for the CPU, Intel's CPU Runtime for OpenCL Applications",
 }
 INSTALL_ADVICE = _INSTALL_ADVICE.get(sys.platform, _INSTALL_ADVICE["linux"])
+_starting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,7 @@ def devices() -> list[Device]:
     """Every device of every installed driver; empty where there is no driver."""
     found: dict[tuple[object, ...], Device] = {}
     with calls:
+        _start_drivers()
         for platform in _or_nothing(cl.get_platforms):
             for position, handle in enumerate(_or_nothing(platform.get_devices)):
                 # A driver registered twice repeats its devices. Twin cards differ in their position.
@@ -102,7 +107,20 @@ def select_device(spec: str | int | Device = "auto") -> Device:
 def platforms() -> list[tuple[str, str]]:
     """The name and version of each platform that the loader found, with or without devices."""
     with calls:
+        _start_drivers()
         return list(dict.fromkeys((each.name.strip(), each.version.strip()) for each in _or_nothing(cl.get_platforms)))
+
+
+@functools.cache
+def _start_drivers() -> None:
+    """A driver starts when it is first asked for its devices, and that is when it may take the signals."""
+
+    def start() -> None:
+        with _starting:  # PoCL shows no devices to a second thread meanwhile.
+            for platform in build_calls().platforms():
+                build_calls().devices(platform)
+
+    shielded(start)
 
 
 def _devices_of(library: str) -> list[Device]:

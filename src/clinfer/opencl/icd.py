@@ -76,9 +76,13 @@ def _platforms(list_platforms: "ctypes._CFunctionType") -> list[Offered]:
     return [Offered(each, _text(each, _NAME), _text(each, _VERSION)) for each in addresses[: count.value] if each]
 
 
+def describing_function(platform: int) -> int:
+    """The address of a platform's clGetPlatformInfo: the second in the table of functions that it begins with."""
+    address: int = ctypes.cast(platform, POINTER(POINTER(c_void_p)))[0][1]
+    return address
+
+
 def _text(platform: int, field: int) -> str:
-    # A platform begins with its table of functions, of which clGetPlatformInfo is the second.
-    table = ctypes.cast(platform, POINTER(POINTER(c_void_p)))[0]
     text = ctypes.create_string_buffer(1024)
-    _DESCRIBE_PLATFORM(table[1])(platform, field, len(text), text, None)
+    _DESCRIBE_PLATFORM(describing_function(platform))(platform, field, len(text), text, None)
     return text.value.decode(errors="replace").strip()

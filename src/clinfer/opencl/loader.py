@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import os
 import sys
 from typing import Any
 
@@ -22,6 +23,12 @@ def function(name: str, returns: Any = ctypes.c_int32) -> Any:
     found = library[name]
     found.restype = returns
     return found
+
+
+def file_of(address: int) -> str:
+    """The path of the library that holds an address, or "". Not on Windows."""
+    info = (ctypes.c_char_p * 4)()
+    return os.fsdecode(info[0] or b"") if ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), info) else ""
 
 
 def check(call: Any, status: int, detail: str) -> None:

@@ -1,107 +1,166 @@
-"""Compiling for PoCL's CPU device, which needs a linker and compiles on one thread at a time.
+"""Building for PoCL's CPU device, which aborts the process if its linker fails, and so compiles in worker processes.
 
 It works in three steps: the front end at clBuildProgram, code for any work-group size when the binary is asked for,
-and code for one size at the first launch. All hold one lock, so only other processes can share the work.
+and a variant for one size at the first launch. A worker does all three, and this process only loads the result.
 """
 
-import marshal
-import os
-import queue
+import functools
+import logging
+import math
 import re
 import shutil
-import subprocess
+import signal
 import sys
-import threading
-from collections import Counter
-from collections.abc import Generator, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from contextlib import closing
 from pathlib import Path
 
+import pyopencl as cl
+
 from clinfer.errors import DeviceError
+from clinfer.opencl import pocl_binary, pocl_cache, pocl_pool
+from clinfer.opencl.builder import Builder, Built, build_error
+from clinfer.opencl.cache import ProgramCache
 from clinfer.opencl.device import Device
+from clinfer.opencl.driver import calls
+from clinfer.opencl.program import Program
+from clinfer.opencl.quirks.pocl_bitcode import hide_bitcode
+from clinfer.opencl.resource import Resource
 
-_SOURCES_A_WORKER = 3
-"""A worker takes about as long to start as three compiles."""
-_MOST_WORKERS = 8
+log = logging.getLogger("clinfer")
+
 _REQUIRED_SIZE = re.compile(r"reqd_work_group_size\(\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*\)")
+_SMALL_GRID = 65535
+"""Narrower launches get a variant of their own."""
 
 
-def check_linker(device: Device) -> None:
-    """PoCL aborts the process when it cannot link. Where the usual tools are absent, let another process find out."""
-    if not _can_use_workers(device) or sys.platform != "linux" or (shutil.which("ld") and shutil.which("gcc")):
-        return
-    # A source that PoCL's own cache cannot hold yet.
-    probe = f"__kernel void probe(__global int *x) {{ *x = {int.from_bytes(os.urandom(3))}; }}"
-    ended = subprocess.run(_command(device), input=marshal.dumps((probe, "")), capture_output=True, check=False)
-    said = ended.stderr.decode(errors="replace").strip()
-    if "link" in said.lower() and len(ended.stdout) < 100:
-        raise DeviceError(
-            f"{device} cannot link kernels: it needs the system's linker and C library "
-            f"(`apt install gcc libc6-dev`, `dnf install gcc`). It said: {said.splitlines()[0]}"
+class PoclBuilder(Builder):
+    """`saving_to` gives the cache if this thread saves to it. With `hiding_bitcode`, no launch can compile."""
+
+    def __init__(
+        self,
+        device: Device,
+        cache: ProgramCache | None,
+        saving_to: Callable[[], ProgramCache | None],
+        hiding_bitcode: bool,
+    ) -> None:
+        super().__init__(device.handle)
+        self._device, self._cache, self._saving_to = device, cache, saving_to
+        self._hiding_bitcode = hiding_bitcode
+
+    def compile(self, context: Resource, sources: dict[str, str], options: str) -> Generator[Built, None, None]:
+        left, without_binary = dict(sources), set()
+        jobs = [pocl_pool.Job(key, source, options, self._required(source)) for key, source in sources.items()]
+        with closing(pocl_pool.run(self._device, jobs)) as outcomes:
+            for job, outcome in outcomes:
+                if self._met_assembly_bug(job.source, outcome):
+                    without_binary.add(job.key)
+                elif (binary := self._checked(outcome)) and (
+                    program := self.load(context, binary, job.source, options)
+                ):
+                    del left[job.key]
+                    yield Built(job.key, program, binary)
+        if left:
+            self._check_linking_here()
+            for built in super().compile(context, left, options):
+                yield built._replace(binary=b"") if built.key in without_binary else built
+
+    def load(self, context: Resource, binary: bytes, source: str, options: str) -> Program | None:
+        if program := self._unpack(context, binary, source, options):
+            tried = pocl_binary.variants(binary)
+            program._before_launch = functools.partial(self._add_variant, context, source, options, tried)
+        return program
+
+    def _unpack(self, context: Resource, binary: bytes, source: str, options: str) -> Program | None:
+        if self._hiding_bitcode:
+            binary = hide_bitcode(binary)
+        if folder := pocl_cache.in_use():
+            with pocl_cache.writing():
+                pocl_binary.repair(binary, Path(folder))
+        return super().load(context, binary, source, options)
+
+    def _required(self, source: str) -> list[str]:
+        """The variants that a source is sure to need."""
+        sizes = {tuple(map(int, size)) for size in _REQUIRED_SIZE.findall(source)}
+        return sorted(variant for size in sizes if (variant := self._variant(source, size, size)))
+
+    def _variant(self, source: str, group_size: tuple[int, ...], global_size: tuple[int, ...]) -> str | None:
+        """PoCL's name for the code of a launch, if that is worth having."""
+        items = math.prod(group_size)
+        # A variant changes only the loop over work-items: nothing, for one that works in functions kept out of line.
+        pointless = items == 1 and "noinline" in source and self._hiding_bitcode
+        if pointless or items > self._device.max_group_size:
+            return None
+        x, y, z = (*group_size, 1, 1)[:3]
+        return f"{x}-{y}-{z}-goffs0" + ("-smallgrid" if max(global_size[:2]) < _SMALL_GRID else "")
+
+    def _add_variant(
+        self,
+        context: Resource,
+        source: str,
+        options: str,
+        tried: set[str],
+        group_size: tuple[int, ...],
+        global_size: tuple[int, ...],
+    ) -> None:
+        """Loads a second binary of a program, which leaves the variant where PoCL will look for it."""
+        variant = self._variant(source, group_size, global_size)
+        if variant is None or variant in tried or context.released:
+            return
+        with calls:
+            try:
+                pocl_cache.check(1, executable=True)
+                if binary := self._variant_binary(source, options, variant):
+                    self._unpack(context, binary, source, options)
+                elif not self._hiding_bitcode:
+                    self._check_linking_here()
+            except DeviceError as error:
+                if not self._hiding_bitcode:
+                    raise
+                log.info("a kernel runs its code for any work-group size, as %s was not built: %s", variant, error)
+        tried.add(variant)
+
+    def _variant_binary(self, source: str, options: str, variant: str) -> bytes | None:
+        key = ProgramCache.key(self._device, source, f"{options}\0{variant}")
+        if self._cache and (binary := self._cache.load(key)):
+            return binary
+        ((_, outcome),) = pocl_pool.run(self._device, [pocl_pool.Job(key, source, options, [variant])])
+        if (binary := self._checked(outcome)) and (cache := self._saving_to()):
+            cache.store(key, binary)
+        return binary
+
+    def _met_assembly_bug(self, source: str, outcome: pocl_pool.Outcome) -> bool:
+        """PoCL 6 crashes on inline assembly in code for any work-group size, which every binary has.
+
+        It compiles the variant for one work-item, so such a kernel can be built in this process, and never saved.
+        """
+        crashed = isinstance(outcome, pocl_pool.Crash) and not outcome.output
+        return crashed and "__asm__" in source and self._device.driver_version.startswith(("5.", "6."))
+
+    def _checked(self, outcome: pocl_pool.Outcome) -> bytes | None:
+        if isinstance(outcome, pocl_pool.Crash):
+            if "linking of kernel" in outcome.output:
+                raise self._no_linker(f"It said: {outcome.output.splitlines()[0]}")
+            code = cl.status_code.BUILD_PROGRAM_FAILURE
+            raise build_error("clBuildProgram", code, f"PoCL's compiler crashed. {outcome.output}".strip())
+        if isinstance(outcome, tuple):
+            raise build_error(*outcome)
+        return outcome
+
+    def _check_linking_here(self) -> None:
+        """For a process that has no workers: refuses where linking is known to abort."""
+        if sys.platform == "win32":
+            return
+        if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+            raise DeviceError(
+                f"{self._device} cannot compile in a process that ignores SIGCHLD, and no Python interpreter could be "
+                "started to do it. Restore the signal's default, or fill the program cache beforehand"
+            )
+        if self._device.driver_version.startswith("3.") and not shutil.which("ld"):
+            raise self._no_linker("No `ld` is on PATH")
+
+    def _no_linker(self, detail: str) -> DeviceError:
+        return DeviceError(
+            f"{self._device} cannot link kernels: it needs the system's linker and C library "
+            f"(`apt install gcc libc6-dev`, `dnf install gcc`). {detail}"
         )
-
-
-def compile_in_parallel(
-    device: Device, sources: dict[str, str], options: str, saving: bool
-) -> Generator[tuple[str, bytes], None, None]:
-    """Keys and binaries, as they get ready. What is left out, for whatever reason, is the caller's to compile."""
-    count = min(len(sources) // _SOURCES_A_WORKER, device.compute_units, _usable_cores(), _MOST_WORKERS)
-    # Making a binary is half as much work again, which two workers win back only if it is wanted anyway.
-    if count < (2 if saving else 3) or not _can_use_workers(device):
-        return
-    jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
-    for key in sorted(sources, key=lambda key: -len(sources[key])):
-        jobs.put(key)
-    results: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
-
-    def feed(worker: subprocess.Popen[bytes]) -> None:
-        try:
-            with suppress(queue.Empty, OSError, EOFError, ValueError), worker:
-                assert worker.stdin and worker.stdout
-                while True:
-                    key = jobs.get_nowait()
-                    marshal.dump((sources[key], options), worker.stdin)
-                    worker.stdin.flush()
-                    results.put((key, marshal.load(worker.stdout)))
-        finally:
-            results.put(None)
-
-    environment = os.environ | _specialisation(sources.values())
-    workers = []
-    try:
-        with suppress(OSError):
-            for _ in range(count):
-                pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
-                worker = subprocess.Popen(_command(device), stdin=pipe, stdout=pipe, stderr=nowhere, env=environment)
-                workers.append(worker)
-                threading.Thread(target=feed, args=(worker,), daemon=True).start()
-        for _ in workers:
-            while result := results.get():
-                if result[1]:
-                    yield result
-    finally:
-        for worker in workers:
-            worker.kill()
-
-
-def _specialisation(sources: Iterable[str]) -> dict[str, str]:
-    """Has the workers do the first launch's compile too. A process can do that for one size, so take the commonest."""
-    sizes = Counter(size for source in sources for size in _REQUIRED_SIZE.findall(source))
-    if not sizes:
-        return {}
-    return {"POCL_BINARY_SPECIALIZE_WG": "-".join(sizes.most_common(1)[0][0]) + "-goffs0-smallgrid"}
-
-
-def _can_use_workers(device: Device) -> bool:
-    # In a frozen or embedding application, sys.executable is the application itself.
-    is_python = Path(sys.executable or "").name.lower().startswith("python") and not hasattr(sys, "frozen")
-    return device.is_pocl and device.kind == "cpu" and is_python
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _command(device: Device) -> list[str]:
-    # By path, to spare the worker importing clinfer; -P keeps this folder's queue.py from hiding Python's.
-    return [sys.executable, "-P", str(Path(__file__).with_name("pocl_worker.py")), device.platform_version, device.name]

@@ -4,6 +4,7 @@ Kernels are made through the loader. pyopencl gives each of its own a generated 
 file in the user's cache folder: that costs 150 µs a kernel, and fails where the folder is unwritable.
 """
 
+from collections.abc import Callable
 from ctypes import byref, c_int32, c_size_t, c_uint32, c_void_p, sizeof
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,8 @@ class Program(Resource):
         super().__init__(handle, owner)
         self.source = source
         self._device = device
+        # Takes a launch's group size and global size, for a driver that compiles for each.
+        self._before_launch: Callable[[tuple[int, ...], tuple[int, ...]], None] | None = None
 
     def kernel(self, name: str) -> "Kernel":
         """A new kernel with arguments of its own. Do not bind one kernel from two threads."""
@@ -58,6 +61,7 @@ class Kernel(Resource):
         super().__init__(handle, program)
         self.name = name
         self._device = program._device
+        self._before_launch = program._before_launch
         self._argument_count = self._ask(_kernel_info, cl.kernel_info.NUM_ARGS, c_uint32())
         self._memory: list[Resource] = []
         # What a queue launches: the handle, but only while every argument is set and alive. OpenCL itself does not
@@ -148,5 +152,7 @@ class Launch:
         items = sizes(*size)
         if tuple(items) != size:
             raise InputError(f"kernel {self.kernel.name!r} cannot be launched as so many work-items: {size}")
+        if self.kernel._before_launch:
+            self.kernel._before_launch(self.group_size, size)
         object.__setattr__(self, "global_size", size)
         object.__setattr__(self, "_range", (len(size), None, items, sizes(*map(int, self.group_size)), 0, None))

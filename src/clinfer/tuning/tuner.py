@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import platformdirs
-
 from clinfer.errors import OptionError, TuningFileError
 from clinfer.opencl import Context
+from clinfer.opencl.cache_home import cache_home
 from clinfer.progress import Progress, silent
 from clinfer.tuning import table
 from clinfer.tuning.file import TuningFile
@@ -64,7 +63,7 @@ class Tuner:
         self.mode = mode
         self.level = level
         self.budget = budget or (effort.cpu_budget if context.device.kind == "cpu" else effort.gpu_budget)
-        self.path = (platformdirs.user_cache_path("clinfer") / "tuning.csv" if file is None else Path(file)).absolute()
+        self.path = (cache_home() / "tuning.csv" if file is None else Path(file)).absolute()
         self.hits = 0
         self.misses = 0
         self.postponed: list[str] = []

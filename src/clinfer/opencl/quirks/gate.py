@@ -12,6 +12,7 @@ from clinfer.opencl.quirks.inline_ptx import INLINE_PTX
 from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
 from clinfer.opencl.quirks.large_local_memory import LARGE_LOCAL_MEMORY
 from clinfer.opencl.quirks.lasting_failures import LASTING_FAILURES
+from clinfer.opencl.quirks.pocl_bitcode import HIDDEN_BITCODE
 from clinfer.opencl.quirks.unknown_cpu import UNKNOWN_CPU
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 QUIRKS = (
     UNKNOWN_CPU,
+    HIDDEN_BITCODE,
     CLANG_EXTENSIONS,
     IN_PROCESS,
     INLINE_PTX,

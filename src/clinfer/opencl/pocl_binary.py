@@ -1,0 +1,52 @@
+"""The files inside a PoCL binary, which PoCL unpacks into an entry of its cache unless they are there already."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from clinfer.opencl.pocl_cache import LOOSE
+
+ENTRY = re.compile(rb"\Apoclbin\0.{0,64}?(?P<name>[A-P]{2}/[A-Z]{37})\0", re.DOTALL)
+"""The header, which ends with the entry's path in the cache."""
+BITCODE = "/program.bc"
+_NAME = re.compile(rb"/(?:program\.bc|\w+/[-\w]+/\w+\.so)")
+_LENGTH_BYTES = 4
+
+
+class File(NamedTuple):
+    name: str
+    content: bytes
+
+
+def files(binary: bytes) -> Iterator[File]:
+    """The bitcode, and a shared library for each variant of each kernel."""
+    position = 0
+    while found := _NAME.search(binary, position):
+        start, position = found.span()
+        # The name's length precedes it.
+        if int.from_bytes(binary[start - _LENGTH_BYTES : start], "little") == position - start:
+            start = position + _LENGTH_BYTES
+            position = start + int.from_bytes(binary[position:start], "little")
+            yield File(found[0].decode(), binary[start:position])
+
+
+def variants(binary: bytes) -> set[str]:
+    return {file.name.split("/")[2] for file in files(binary) if file.name != BITCODE}
+
+
+def repair(binary: bytes, cache: Path) -> None:
+    """Rewrites the unpacked files that differ from the binary's, as after a power cut. PoCL would abort on them."""
+    if not (header := ENTRY.match(binary)):
+        return
+    for name, content in files(binary):
+        path = cache / (header["name"].decode() + name)
+        with suppress(FileNotFoundError):
+            if path.read_bytes() != content:
+                descriptor, sound = tempfile.mkstemp(prefix=LOOSE, dir=cache)
+                with open(descriptor, "wb") as file:
+                    file.write(content)
+                os.replace(sound, path)

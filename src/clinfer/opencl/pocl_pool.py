@@ -1,0 +1,215 @@
+"""The worker processes that compile for PoCL, which stay warm between builds and are shared by all contexts."""
+
+import logging
+import os
+import selectors
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from clinfer.opencl import icd, loader, pocl_binary, pocl_cache, pocl_worker
+from clinfer.opencl.builder import build_calls
+from clinfer.opencl.device import Device
+
+log = logging.getLogger("clinfer")
+
+IDLE_SECONDS = 20.0
+"""After which a worker exits."""
+_JOBS_A_WORKER = 3
+"""A worker takes about as long to warm up as three compiles."""
+_MOST_WORKERS, _MOST_IDLE = 8, 2
+_OUTPUT_KEPT = 4000
+
+
+class Job(NamedTuple):
+    key: str
+    source: str
+    options: str
+    variants: list[str]
+
+
+class Crash(NamedTuple):
+    """A worker ended in the middle of a job. `output` is what it printed."""
+
+    output: str
+
+
+Outcome = bytes | tuple[str, int, str] | Crash | None
+"""A binary, the arguments of a `CallFailed`, a crash, or None where no worker can be started."""
+
+
+class _Worker:
+    def __init__(self, command: Sequence[str], folder: str | None = None) -> None:
+        self.ready = False
+        with ExitStack() as stack:
+            self.channel, theirs = socket.socketpair()
+            stack.enter_context(self.channel).settimeout(None)
+            with theirs:
+                theirs.settimeout(None)
+                self._output = stack.enter_context(tempfile.TemporaryFile(buffering=0, dir=pocl_cache.in_use()))
+                environment = os.environ | ({pocl_cache.VARIABLE: folder} if folder else {})
+                # A session of its own keeps the terminal's Ctrl-C from it and its linker.
+                subprocess.run(
+                    command,
+                    stdin=theirs.fileno(),
+                    stdout=self._output,
+                    stderr=self._output,
+                    env=environment,
+                    start_new_session=True,
+                    check=False,
+                )
+            self.close = weakref.finalize(self, stack.pop_all().close)  # It ends when we hang up.
+        _everyone.add(self)
+
+    def begin(self, job: Job) -> None:
+        """One that is still starting is given the job again by `step`."""
+        self.job = job
+        if self.ready:
+            self._output.seek(0)
+            self._output.truncate()
+            with suppress(OSError):  # `step` will find it gone.
+                pocl_worker.send(self.channel, (job.source, job.options, job.variants, _working_folder()))
+
+    def step(self) -> list[Outcome]:
+        """Reads one message. Returns the job's outcome, if that was it."""
+        try:
+            answer = pocl_worker.receive(self.channel)
+        except OSError:
+            self._output.seek(0)
+            output = self._output.read().decode(errors="replace").strip()[-_OUTPUT_KEPT:]
+            self.close()
+            if not self.ready:
+                log.warning("compiling in this process, as a worker did not start: %s", output)
+            return [Crash(output) if self.ready else None]
+        if self.ready:
+            return [answer]
+        self.ready = True
+        self.begin(self.job)
+        return []
+
+
+_everyone: weakref.WeakSet[_Worker] = weakref.WeakSet()
+_idle: dict[tuple[str, ...], list[_Worker]] = {}
+_unusable: set[tuple[str, ...]] = set()
+_lock = threading.Lock()
+
+
+def run(device: Device, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
+    """Each job with its outcome, as they get ready."""
+    command = _command(device)
+    count = min(len(jobs) // _JOBS_A_WORKER, device.compute_units, _usable_cores(), _MOST_WORKERS)
+    with _lock:
+        idle = _idle.setdefault(command, [])
+        workers = [idle.pop() for _ in range(min(len(idle), len(jobs), device.compute_units))]
+    with closing(_share(command, workers, max(count, len(workers), 1), jobs)) as outcomes:
+        for job, outcome in outcomes:
+            yield job, _second_try(command, job) if _suspect(outcome) else outcome
+
+
+def _share(
+    command: tuple[str, ...], spare: list[_Worker], count: int, jobs: Sequence[Job], folder: str | None = None
+) -> Generator[tuple[Job, Outcome], None, None]:
+    """Keeps `count` workers busy, the longest sources first. Those that are left at work are ended."""
+    waiting = sorted(jobs, key=lambda job: len(job.source))
+    with selectors.PollSelector() as busy:
+        try:
+            while waiting or busy.get_map():
+                while waiting and len(busy.get_map()) < count:
+                    job = waiting.pop()
+                    if worker := _warm(spare) or _start(command, folder):
+                        busy.register(worker.channel.fileno(), selectors.EVENT_READ, worker)
+                        worker.begin(job)
+                    else:
+                        yield job, None
+                for entry, _ in busy.select() if busy.get_map() else ():
+                    for outcome in entry.data.step():
+                        busy.unregister(entry.fd)
+                        if outcome is None:
+                            _unusable.add(command)
+                        elif not isinstance(outcome, Crash):
+                            spare.append(entry.data)
+                        yield entry.data.job, outcome
+        finally:
+            with _lock:
+                kept = _idle[command]
+                while spare and not folder and len(kept) < _MOST_IDLE:
+                    kept.append(spare.pop())
+            for worker in (*spare, *(entry.data for entry in busy.get_map().values())):
+                worker.close()
+
+
+def _suspect(outcome: Outcome) -> bool:
+    """On a damaged file of its cache PoCL crashes, fails without the compiler's word, or finds no kernels."""
+    if isinstance(outcome, bytes):
+        return not pocl_binary.variants(outcome)
+    return outcome is not None and (isinstance(outcome, Crash) or "error" not in outcome[2])
+
+
+def _second_try(command: tuple[str, ...], job: Job) -> Outcome:
+    """By a new worker, in an empty folder."""
+    with tempfile.TemporaryDirectory("", pocl_cache.LOOSE, pocl_cache.in_use(), ignore_cleanup_errors=True) as folder:
+        ((_, outcome),) = _share(command, [], 1, [job], folder)
+    return outcome
+
+
+def _warm(spare: list[_Worker]) -> _Worker | None:
+    """One that has not exited while it was idle."""
+    while spare:
+        worker = spare.pop()
+        try:
+            worker.channel.recv(1, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return worker
+        except OSError:
+            pass
+        worker.close()
+    return None
+
+
+def _start(command: tuple[str, ...], folder: str | None) -> _Worker | None:
+    with suppress(OSError):
+        if command and command not in _unusable:
+            return _Worker(command, folder)
+    return None
+
+
+def _command(device: Device) -> tuple[str, ...]:
+    """Empty where there is no interpreter to run."""
+    if sys.platform == "win32" or hasattr(sys, "frozen"):
+        return ()
+    python = Path(sys.executable or "")
+    if not python.name.lower().startswith("python"):  # An application that embeds Python names itself.
+        python = Path(sys.base_exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
+    platform = device.handle.platform
+    driver = loader.file_of(icd.describing_function(platform.int_ptr)) if "cl_khr_icd" in platform.extensions else ""
+    arguments = build_calls().path, driver, device.platform_version, device.name, str(IDLE_SECONDS)
+    # -P keeps this folder's queue.py from hiding Python's.
+    return (str(python), "-P", "-S", "-W", "ignore", pocl_worker.__file__, *arguments)
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return "/"
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _after_fork() -> None:
+    """A child's copies of the sockets would keep the workers alive after the parent."""
+    for worker in list(_everyone):
+        worker.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
