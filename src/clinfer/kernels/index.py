@@ -45,7 +45,8 @@ class Index:
         parts = [str(atom) if weight == 1 else f"{atom} * {weight}" for atom, weight in self.terms.items()]
         if self.offset != 0 or not parts:
             parts.append(str(self.offset))
-        return " + ".join(parts).replace("+ -", "- ")
+        first, *others = parts
+        return " ".join([first, *(f"- {part[1:]}" if part[0] == "-" else f"+ {part}" for part in others)])
 
     def operand(self) -> str:
         single = self.offset == 0 and list(self.terms.values()) == [1]
