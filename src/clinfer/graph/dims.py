@@ -81,6 +81,9 @@ class Dim(_Whole):
     def __repr__(self) -> str:
         return f"⟦{self.text}⟧"
 
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec) if spec else repr(self)
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Dim) and self.text == other.text:
             return True
