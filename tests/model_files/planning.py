@@ -1,11 +1,11 @@
 """Takes a model through every step short of a compiler: passes, fusion, memory plan and kernel source."""
 
-from clinfer.runtime.blueprint import draw_up
 from onnx_format.stage_driver import run_model
 
 from clinfer.compiler.backends import parse_backends
 from clinfer.compiler.options import Options
-from clinfer.compiler.scheduling import Scheduler
+from clinfer.compiler.partition import partition
+from clinfer.compiler.scheduling import schedule_all
 from clinfer.kernels import Target
 
 TARGETS = (
@@ -19,11 +19,11 @@ TARGETS = (
 def work_of(graph, target):
     """What each kernel has to compute."""
     options = Options(parse_backends(["fused", "reference"]))
-    return list(draw_up(graph, options, target).work.values())
+    return partition(graph, options, target).each_kernel()
 
 
 def write_kernels(work, target, stored_schedule=lambda *_: None):
-    return Scheduler(target, stored_schedule).schedule(work)
+    return schedule_all(work, target, stored_schedule)
 
 
 def graphs_of(source, feeds):

@@ -28,6 +28,10 @@ def loop(
     """
     layers = b.layers
     require(all(each.shape[:1] == (count,) for each in scanned), "its scanned inputs are not all {} long", count)
+    if same(count, 1) and not conditional:
+        once = body(list(states), [b.reshape(each, each.shape[1:]) for each in scanned])
+        b.layers = layers
+        return list(once[0]), [b.reshape(each, (1, *each.shape)) for each in once[1]]
     carried = [b.input(each.shape, each.dtype) if each.size else each for each in states]
     steps = [b.input(each.shape[1:], each.dtype) for each in scanned]
     following, results = body(
@@ -62,6 +66,16 @@ def loop(
         rows = b.slice_axis(b.node("result", [control], index=index), 1, 0, results[at].size)
         stacked[at] = b.reshape(rows, stacked[at].shape)
     return last, stacked
+
+
+def recurrence_over(
+    b: Builder, states: Sequence[Tensor], scanned: Sequence[Tensor], body: Body, backwards: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The `loop` of a recurrent layer, over [steps, batch, …]. A state of one row serves the whole batch."""
+    steps, batch = scanned[0].shape[:2]
+    if batch == 1:  # A guard, for which a step's product is compiled for one row.
+        batch = 1
+    return loop(b, steps, [b.broadcast(each, (batch, each.shape[-1])) for each in states], scanned, body, backwards)
 
 
 def branch(

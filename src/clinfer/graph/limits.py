@@ -19,9 +19,7 @@ MAX_NESTING = 32
 MAX_REREAD = 2**26
 """Bytes of description that a file has us read again, by calling a function or by sharing a table."""
 MAX_OPERATIONS = 1_000_000
-"""In one graph, once layers are decomposed and unrolled."""
-MAX_STEPS = 2**14
-"""Of a recurrent layer."""
+"""In one graph, once layers are decomposed."""
 MAX_ROUNDS = 100_000
 """Of a loop, with those of the loops inside it."""
 RESHAPING_ROUND = 10
@@ -73,7 +71,7 @@ class Budget:
 
     def add_operation(self, operands: int) -> None:
         self._operations += 1 + operands // 16
-        within(self._operations, MAX_OPERATIONS, "operations after unrolling")
+        within(self._operations, MAX_OPERATIONS, "operations in a graph")
 
     def add_weights(self, elements: int) -> None:
         self._foldable += FOLDS_PER_WEIGHT * elements

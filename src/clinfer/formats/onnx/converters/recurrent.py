@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one matrix product for the inputs of all steps, then the steps unrolled."""
+"""RNN, GRU and LSTM: one matrix product for the inputs of all steps, then a loop over the steps."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.converters.elementwise import ACTIVATIONS
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor, compose
-from clinfer.graph.limits import MAX_STEPS, within
+from clinfer.graph.control import recurrence_over
 from clinfer.graph.operators.base import require
 
 Activation = Callable[[Tensor], Tensor]
@@ -47,7 +47,7 @@ def _activations(b: StageBuilder, node: Node, usual: list[str]) -> Iterator[Acti
 
 @dataclass
 class _Cell:
-    """One direction. Each step takes the projected input, which includes the biases, and the state."""
+    """One direction of a recurrent layer. Each step takes the projected input, which includes the biases, and the state."""
 
     b: StageBuilder
     node: Node
@@ -117,6 +117,26 @@ def _with_biases(cell: _Cell, projected: Tensor, biases: Tensor) -> Tensor:
     return b.add(projected, b.add(own, fed_back))
 
 
+def _running(b: StageBuilder, lengths: Tensor, steps: int, batch: int) -> Tensor:
+    """Whether each row's sequence has reached each step, as [steps, batch, 1]. A length out of range is an error."""
+    require(lengths.shape == (batch,), "its sequence_lens has shape {}, for a batch of {}", lengths.shape, batch)
+    lengths = b.cast(lengths, np.int32)
+    # A gather checks its indices, but would count a negative one from the end.
+    places = b.where(b.apply("less", lengths, 0), b.constant(steps + 1, np.int32), lengths)
+    return b.apply("less", b.arange(steps, 0, 3), b.along(b.gather(b.arange(steps + 1), places, 0), 1, 3))
+
+
+def _advance(
+    cell: _Cell, step: Callable[..., list[Tensor]], state: list[Tensor], given: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A row whose sequence is over keeps its state, and yields zeros."""
+    (x, *running), b = given, cell.b
+    new = step(cell, x, *state)
+    if not running:
+        return new, new[:1]
+    return [b.where(running[0], *pair) for pair in zip(new, state, strict=True)], [b.where(running[0], new[0], 0)]
+
+
 def recur(
     b: StageBuilder,
     node: Node,
@@ -136,7 +156,7 @@ def recur(
         x, h, c = b.move_axis(x, 0, 1), h and b.move_axis(h, 0, 1), c and b.move_axis(c, 0, 1)
     steps, batch, _ = x.shape
     require(steps, "its sequence is empty")
-    within(steps, MAX_STEPS, "its steps")
+    running = [] if lengths is None else [_running(b, lengths, steps, batch)]
     zeros = b.full((len(directions), batch, recurrence.shape[2]), 0, x.dtype)
     histories, finals = [], []
     for at, backwards in enumerate(directions):
@@ -146,19 +166,11 @@ def recur(
         if biases is not None:
             projected = _with_biases(cell, projected, _pick(b, biases, at))
         state = [_pick(b, initial or zeros, at) for initial in ([h, c] if kind == "LSTM" else [h])]
-        history = []
-        for time in reversed(range(steps)) if backwards else range(steps):
-            new = step(cell, _pick(b, projected, time), *state)
-            if lengths is None:
-                state = new
-                history.append(new[0])
-            else:
-                running = b.apply("less", time, b.along(b.cast(lengths, np.int32), 0, 2))
-                state = [b.where(running, *pair) for pair in zip(new, state, strict=True)]
-                history.append(b.where(running, new[0], 0))
-        histories.append(compose.stack(b, history[::-1] if backwards else history, 0))
-        if lengths is not None:  # An empty sequence ends in zeros, not in its initial state.
-            state = [b.where(b.apply("less", 0, b.along(lengths, 0, 2)), each, 0) for each in state]
+        body = functools.partial(_advance, cell, step)
+        state, (history,) = recurrence_over(b, state, [projected, *running], body, backwards)
+        histories.append(history)
+        if running:  # An empty sequence ends in zeros, not in its initial state.
+            state = [b.where(_pick(b, running[0], 0), each, 0) for each in state]
         finals.append(state)
     y = compose.stack(b, histories, 1)
     last = (compose.stack(b, column, 1 if batch_first else 0) for column in zip(*finals, strict=True))

@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled over time. Quantized ones other than the 8-bit LSTM are worked out in floats."""
+"""Recurrent layers, as loops over time. Quantized ones other than the 8-bit LSTM are worked out in floats."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,27 +10,30 @@ from clinfer.formats.tflite.converters import lstm_inputs as at
 from clinfer.formats.tflite.converters.integer_lstm import IntegerLstm, is_integer_lstm
 from clinfer.formats.tflite.node import Converter, Node
 from clinfer.graph import Tensor, compose
-from clinfer.graph.limits import MAX_STEPS, within
+from clinfer.graph.control import recurrence_over
 from clinfer.graph.operators.base import require
 
-Cell = Callable[[Tensor], Tensor]
-"""Takes one step's share of the projected input and gives its output. It keeps its own state."""
+Cell = Callable[..., Sequence[Tensor]]
+"""From one step's share of the projected input, and the states, to the next states. The first is also the output."""
 
 
 def _times(node: Node, x: Tensor, weights: Tensor) -> Tensor:
     return node.b.matmul(x, node.b.transpose(weights, (1, 0)))
 
 
-def _unrolled(node: Node, projected: Tensor, cell: Cell, backward: bool = False) -> Tensor:
+def _over_time(node: Node, projected: Tensor, cell: Cell, states: Sequence[Tensor], backward: bool = False) -> Tensor:
     b, time = node.b, 0 if node.option("TimeMajor") else 1
     if projected.rank == 2:
-        return node.stored(cell(projected))
+        return node.stored(cell(projected, *states)[0])
     require(projected.rank == 3, "its input must have 2 or 3 axes")
     require(projected.shape[time], "its sequence is empty")
-    within(projected.shape[time], MAX_STEPS, "its steps")
-    direction = -1 if backward else 1
-    outputs = [cell(b.gather(projected, b.constant(step), time)) for step in range(projected.shape[time])[::direction]]
-    return node.stored(compose.stack(b, outputs[::direction], time))
+
+    def step(states: list[Tensor], given: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        following = cell(*given, *states)
+        return following, following[:1]
+
+    _, (outputs,) = recurrence_over(b, states, [b.move_axis(projected, time, 0)], step, backward)
+    return node.stored(b.move_axis(outputs, 0, time))
 
 
 def _initial(node: Node, index: int, width: int) -> Tensor:
@@ -53,12 +56,12 @@ def _lstm(node: Node, shift: int = 0, state: int = at.STATE, norms: bool = True,
 
     projected, state_weights = _times(node, node.real(0), joined(at.INPUT_WEIGHTS)), joined(at.STATE_WEIGHTS)
     width = state_weights.shape[0] // len(gates)
-    output, memory = _initial(node, state, state_weights.shape[1]), _initial(node, state + 1, width)
+    states = _initial(node, state, state_weights.shape[1]), _initial(node, state + 1, width)
 
     def clipped(x: Tensor, option: str) -> Tensor:
         return b.clip(x, -node.option(option), node.option(option)) if node.option(option) > 0 else x
 
-    def gate_input(sums: Tensor, gate: int) -> Tensor:
+    def gate_input(sums: Tensor, gate: int, memory: Tensor) -> Tensor:
         x = b.slice_axis(sums, -1, gates.index(gate) * width, (gates.index(gate) + 1) * width)
         if gate in at.PEEPHOLES and node.has(shift + at.PEEPHOLES[gate]):
             x = b.add(x, b.mul(memory, node.real(shift + at.PEEPHOLES[gate])))
@@ -67,47 +70,37 @@ def _lstm(node: Node, shift: int = 0, state: int = at.STATE, norms: bool = True,
         scaled = b.mul(compose.standardize(b, x, [-1], 1e-8), node.real(at.NORM_WEIGHTS + gate))
         return b.add(scaled, node.real(at.BIASES + gate))
 
-    def cell(x: Tensor) -> Tensor:
-        nonlocal output, memory
+    def cell(x: Tensor, output: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         sums = b.add(x, _times(node, output, state_weights))
-        forget = b.apply("sigmoid", gate_input(sums, 1))
-        admit = b.apply("sigmoid", gate_input(sums, 0)) if 0 in gates else b.sub(1, forget)
-        news = activate(b, gate_input(sums, 2), activation)
+        forget = b.apply("sigmoid", gate_input(sums, 1, memory))
+        admit = b.apply("sigmoid", gate_input(sums, 0, memory)) if 0 in gates else b.sub(1, forget)
+        news = activate(b, gate_input(sums, 2, memory), activation)
         memory = clipped(b.add(b.mul(forget, memory), b.mul(admit, news)), "CellClip")
-        output = b.mul(b.apply("sigmoid", gate_input(sums, 3)), activate(b, memory, activation))
+        output = b.mul(b.apply("sigmoid", gate_input(sums, 3, memory)), activate(b, memory, activation))
         if node.has(shift + at.PROJECTION):
             output = _times(node, output, node.real(shift + at.PROJECTION))
             if node.has(shift + at.PROJECTION + 1):
                 output = b.add(output, node.real(shift + at.PROJECTION + 1))
             output = clipped(output, "ProjClip")
-        return output
+        return output, memory
 
-    return _unrolled(node, projected if normed else b.add(projected, joined(at.BIASES)), cell, backward)
+    return _over_time(node, projected if normed else b.add(projected, joined(at.BIASES)), cell, states, backward)
 
 
 def _integer_lstm(node: Node) -> Tensor:
     layer = IntegerLstm(node)
-    output, memory = layer.initial()
-
-    def cell(x: Tensor) -> Tensor:
-        nonlocal output, memory
-        output, memory = layer.step(x, output, memory)
-        return output
-
-    return layer.stored(_unrolled(node, layer.projected(), cell))
+    return layer.stored(_over_time(node, layer.projected(), layer.step, layer.initial()))
 
 
 def _rnn(node: Node, first: int = 1, backward: bool = False) -> Tensor:
     """From `first` on, the inputs are the input's weights, the state's weights, the bias and the state."""
     b, state_weights = node.b, node.real(first + 1)
-    output = _initial(node, first + 3, state_weights.shape[1])
 
-    def cell(x: Tensor) -> Tensor:
-        nonlocal output
-        output = activate(b, b.add(x, _times(node, output, state_weights)), node.option("FusedActivationFunction"))
-        return output
+    def cell(x: Tensor, output: Tensor) -> list[Tensor]:
+        return [activate(b, b.add(x, _times(node, output, state_weights)), node.option("FusedActivationFunction"))]
 
-    return _unrolled(node, b.add(_times(node, node.real(0), node.real(first)), node.real(first + 2)), cell, backward)
+    projected = b.add(_times(node, node.real(0), node.real(first)), node.real(first + 2))
+    return _over_time(node, projected, cell, [_initial(node, first + 3, state_weights.shape[1])], backward)
 
 
 def _both_ways(node: Node, auxiliary: int, outputs: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:
