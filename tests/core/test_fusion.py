@@ -9,7 +9,7 @@ from core.harness import GraphBuilder, assert_close, matrix
 from clinfer.compiler.fusion import fuse
 from clinfer.compiler.passes import optimise
 from clinfer.diagnosis import cases
-from clinfer.graph import Builder, Layer, compose, evaluate
+from clinfer.graph import Builder, compose, evaluate
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -125,15 +125,14 @@ def test_a_recurrent_state_is_computed_once_a_step():
     assert sum(ops(group).count("sigmoid") for group in groups) == 30
 
 
-@pytest.mark.parametrize(("count", "launches"), [(3, 1), (15, 1), (16, 3), (300, 22)])
-def test_steps_are_stacked_sixteen_at_a_time(count, launches):
+@pytest.mark.parametrize(("count", "parts"), [(3, [3]), (16, [16]), (32, [16, 16, 2]), (256, [16] * 17)])
+def test_long_concatenations_take_sixteen_parts_at_a_time(count, parts):
     def build(b):
         b.node = functools.partial(Builder.node, b)
-        b.layers = (Layer("loop", "Loop"),)
         return b.concat([b.reduce(b.floats(2, 3), "sum", [0]) for _ in range(count)], 0)
 
     stacks = [group.anchor for group in groups_of(build) if group.anchor.op == "concat"]
-    assert [len(each.inputs) for each in stacks] == [16] * launches
+    assert [len(each.inputs) for each in stacks] == parts
 
 
 def _long_chain(b):

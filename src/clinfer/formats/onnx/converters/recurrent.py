@@ -47,7 +47,7 @@ def _activations(b: StageBuilder, node: Node, usual: list[str]) -> Iterator[Acti
 
 @dataclass
 class _Cell:
-    """One direction of a recurrent layer. Each step takes the projected input, which includes the biases, and the state."""
+    """One direction of a layer. A step takes the projected input, which includes the biases, and the state."""
 
     b: StageBuilder
     node: Node
