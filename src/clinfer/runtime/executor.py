@@ -58,7 +58,6 @@ class Executor:
         """Those of each body, by the identity of its commands."""
         self._program = self._group(executable.commands)
         self._numbers: Numbers = ()
-        self._bound: Numbers | None = None
         self._arrays: dict[int, Any] = {}
         self._recorder = Recorder()
         self._depth = self._rounds = 0
@@ -99,12 +98,7 @@ class Executor:
 
     def bind(self, numbers: Numbers) -> None:
         """Gets ready for a shape."""
-        self._bound, self._numbers = None, numbers
-        self._resize()
-        self._bound = numbers
-
-    def _resize(self) -> None:
-        pass
+        self._numbers = numbers
 
     def run(
         self, values: Mapping[str, Any], numbers: Numbers, recorder: Recorder, allocate: Allocate | None = None

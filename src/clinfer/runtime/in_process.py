@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.executable import Chain, Executable, Operand, Scratch, Weights, each_command, tables
+from clinfer.executable import Chain, Executable, Operand, Weights, each_command, tables
 from clinfer.graph import Array
+from clinfer.graph.dims import is_symbolic
 from clinfer.opencl import DeviceArray, Launch
 from clinfer.opencl.quirks.in_process import address_of, bytes_of, function_at
 from clinfer.opencl.quirks.quirk import CheckFailed
-from clinfer.runtime.arena import Arena
-from clinfer.runtime.executor import Executor, Numbers, Stretch
+from clinfer.runtime.executor import Numbers, Stretch
+from clinfer.runtime.on_device import DeviceExecutor
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.resources import Resources
 from clinfer.runtime.size_table import SizeTable
@@ -20,15 +21,13 @@ from clinfer.runtime.slots import Allocate
 from clinfer.runtime.transfers import downloaded
 
 
-class InProcessExecutor(Executor):
+class InProcessExecutor(DeviceExecutor):
     """An executor that calls the compiled code of a work-stealing chain itself. All its kernels are in one program."""
 
     def __init__(self, executable: Executable, resources: Resources) -> None:
-        super().__init__(executable)
+        super().__init__(executable, resources)
         self._queue, self._workers = resources.context.queue, resources.workers
         self._threads = resources.context.device.compute_units
-        self.arena = Arena(executable.buffers, resources)
-        self._placed: object = None
         chains = [each for each in each_command(executable.commands) if isinstance(each, Chain)]
         (program,) = resources.build([chains[0].source])
         used = (operand.buffer for each in executable.dispatches() for operand in each.operands)
@@ -73,48 +72,40 @@ class InProcessExecutor(Executor):
                     table.add(size)
         self._readers = readers
         """The cells that hold an address inside each input."""
+        self._is_walked = is_symbolic([reader.offset for each in readers.values() for _, reader in each])
+        self._pointers: list[tuple[str, Operand, list[tuple[int, int]]]] = []
+
+    def _place(self) -> None:
+        # An arena that another executable has outgrown must be free to go.
+        self._memory = [bytes_of(self._queue, each, keep_alive=False) for each in self.arena.memory]
+        starts = {number: self._workers.address(each) for number, each in self._weights.items()}
+        addresses = [address_of(each) for each in self._memory]
+        for number in set(self._table.buffers.values()) - starts.keys():
+            which, offset = self.arena.locate(number)
+            starts[number] = addresses[which] + offset
+        self._table.place(starts)
+        self._queue.wait()
 
     def _resize(self) -> None:
-        self.arena.fit(self.value)
-        if self.arena.memory is not self._placed:
-            self._placed = None
-            # An arena that another executable has outgrown must be free to go.
-            self._memory = [bytes_of(self._queue, each, keep_alive=False) for each in self.arena.memory]
-            starts = {number: self._workers.address(each) for number, each in self._weights.items()}
-            addresses = [address_of(each) for each in self._memory]
-            for number in set(self._table.buffers.values()) - starts.keys():
-                which, offset = self.arena.locate(number)
-                starts[number] = addresses[which] + offset
-            self._table.place(starts)
-            self._queue.wait()
-            self._placed = self.arena.memory
-        cells = self._table.filled(self._numbers)
-        self._array[self._first :] = cells
+        self._array[self._first :] = cells = self._table.filled(self._numbers)
         self._is_shared = self._helpers is not None and cells[tables.GROUPS :: self._width].max() > 1
-        self._inputs = [
-            (name, each, [(at, self.value(reader.offset)) for at, reader in self._readers[each.buffer]])
-            for name, each in self.executable.inputs.items()
-        ]
-        self._results = [
-            (name, output, self._view(output, 0) if isinstance(output, Operand) and self._is_computed(output) else None)
-            for name, output in self.executable.outputs.items()
-        ]
-
-    def _is_computed(self, operand: Operand) -> bool:
-        return isinstance(self.executable.buffers[operand.buffer], Scratch) and operand.buffer not in self._readers
+        if self._is_walked or not self._pointers:
+            self._pointers = [
+                (name, each, [(at, self.value(reader.offset)) for at, reader in self._readers[each.buffer]])
+                for name, each in self.executable.inputs.items()
+            ]
 
     def run(
         self, values: Mapping[str, Any], numbers: Numbers, recorder: Recorder, allocate: Allocate | None = None
     ) -> dict[str, Any]:
         queue, cells = self._queue, self._cells
         queue.wait()
-        if numbers is not self._bound or self.arena.is_lost:
-            self.bind(numbers)
+        self.bind(numbers)
         _held = [buffer.handle for buffer in self.arena.memory]  # Another thread might close the context.
         self._recorder, self._depth, self._arrays = recorder, 0, {}
         try:
             recorder.mark()
-            for name, operand, readers in self._inputs:
+            for name, operand, readers in self._pointers:
                 array = values[name]
                 if type(array) is not np.ndarray or array.dtype != operand.dtype or not array.flags.c_contiguous:
                     array = np.array(downloaded(queue, array), operand.dtype, order="C")
@@ -126,10 +117,12 @@ class InProcessExecutor(Executor):
             self._execute(self._program, 0)
             recorder.mark()
             outputs: dict[str, Any] = {}
-            for name, output, view in self._results:
-                if view is None:
+            for name, output in self.executable.outputs.items():
+                if (port := self._outputs.get(name)) is None:
                     outputs[name] = self._copied(output)
-                elif allocate:
+                    continue
+                view = np.ndarray(self._shapes[port.shape], port.dtype, self._memory[port.memory], port.start)
+                if allocate:
                     outputs[name] = DeviceArray(allocate(view.nbytes), view.shape, view.dtype)
                     queue.write(outputs[name].buffer, view)
                 else:

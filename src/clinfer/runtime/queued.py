@@ -1,18 +1,19 @@
 """Runs an executable through an OpenCL queue: transfers, and flat lists of launches with their arguments bound."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from clinfer.executable import Chain, Executable, Operand, Scratch, each_command
+from clinfer.executable import Chain, Executable, Operand, each_command
 from clinfer.executable.tables import STALLED
 from clinfer.graph import Array
 from clinfer.opencl import Buffer, DeviceArray, OpenCLError
-from clinfer.runtime.arena import Arena
-from clinfer.runtime.executor import Executor, Numbers, Stretch, nbytes_of
+from clinfer.runtime.executor import Numbers, Stretch, nbytes_of
 from clinfer.runtime.launches import Launches
+from clinfer.runtime.on_device import DeviceExecutor, Port
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.refusals import LaunchRefused
 from clinfer.runtime.resources import Resources
@@ -26,15 +27,15 @@ class _Stalled(Exception):
     """A persistent kernel's work-groups could not wait for each other."""
 
 
-class QueueExecutor(Executor):
+class QueueExecutor(DeviceExecutor):
     """An executor for any OpenCL device."""
 
     def __init__(self, executable: Executable, resources: Resources) -> None:
-        super().__init__(executable)
+        super().__init__(executable, resources)
         self._resources, self._queue, self._has_run = resources, resources.context.queue, False
-        self.arena = Arena(executable.buffers, resources)
         self._has_chains = any(isinstance(each, Chain) and each.groups for each in each_command(executable.commands))
         self._checks_indices = any(each.kernel.checks_indices for each in executable.dispatches())
+        self._on_host = [(name, each.buffer) for name, each in executable.inputs.items() if name not in self._fed]
         self._built: dict[bool, Launches] = {}
         self.launches = self._launches_for(self._has_chains and resources.chains)
 
@@ -47,13 +48,9 @@ class QueueExecutor(Executor):
             self._built[chained] = Launches(self, self._resources, chained)
         return self._built[chained]
 
-    def _resize(self) -> None:
-        self.arena.fit(self.value)
-
     def prepare(self, numbers: Numbers, singly: bool = False) -> None:
         """Binds all that a run at this shape needs."""
-        if numbers is not self._bound or self.arena.is_lost:
-            self.bind(numbers)
+        self.bind(numbers)
         # A chain takes one buffer of activations.
         chained = self._has_chains and self._resources.chains and not singly and len(self.arena.memory) == 1
         self.launches = self._launches_for(chained)
@@ -84,17 +81,19 @@ class QueueExecutor(Executor):
             if queue is not context.queue:
                 context.queue.wait()
         resources.fault_may_be_set = True
-        for name, operand in self.executable.inputs.items():
-            if isinstance(values[name], DeviceArray) or not isinstance(
-                self.executable.buffers[operand.buffer], Scratch
-            ):
-                self.write(operand, values[name])
+        self._arrays, memory = {buffer: values[name] for name, buffer in self._on_host}, self.arena.memory
+        for name, _, which, start, _ in self._inputs:
+            if isinstance(value := values[name], DeviceArray):
+                queue.copy(value.buffer, memory[which], value.nbytes, target_offset=start)
             else:
-                transfers.upload(queue, np.asarray(values[name]), *self._locate(operand, 0))
+                transfers.upload(queue, np.asarray(value), memory[which], start)
         self._execute(self._program, 0)
         self._has_run = True
 
-        outputs = {name: self._output(output, allocate) for name, output in self.executable.outputs.items()}
+        outputs = {
+            name: self._output(self._outputs[name], allocate) if name in self._outputs else self._copied(output)
+            for name, output in self.executable.outputs.items()
+        }
         may_fault = self._checks_indices or self.launches.chained
         if isinstance(allocate, StreamSlot) and transfers.end_if_unused():
             if may_fault:
@@ -114,16 +113,14 @@ class QueueExecutor(Executor):
         if fault[0]:
             raise _Stalled if fault[0] == STALLED else self._out_of_range(fault[0])
 
-    def _output(self, output: Any, allocate: Allocate | None) -> Array | DeviceArray:
-        if type(output) is not Operand or not isinstance(self.executable.buffers[output.buffer], Scratch):
-            return self._copied(output)
-        shape, (buffer, offset) = self.shape(output), self._locate(output, 0)
+    def _output(self, port: Port, allocate: Allocate | None) -> Array | DeviceArray:
+        shape, buffer = self._shapes[port.shape], self.arena.memory[port.memory]
         if allocate is None:
-            array = np.empty(shape, output.dtype)
-            self._resources.transfers.download(self._queue, buffer, offset, array)
+            array = np.empty(shape, port.dtype)
+            self._resources.transfers.download(self._queue, buffer, port.start, array)
             return array
-        result = DeviceArray(allocate(nbytes_of(shape, output)), shape, output.dtype)
-        self._queue.copy(buffer, result.buffer, result.nbytes, source_offset=offset)
+        result = DeviceArray(allocate(math.prod(shape) * port.dtype.itemsize), shape, port.dtype)
+        self._queue.copy(buffer, result.buffer, result.nbytes, source_offset=port.start)
         return result
 
     def _launch(self, stretch: Stretch, first_round: int, rounds: int) -> None:
@@ -156,12 +153,9 @@ class QueueExecutor(Executor):
         self._check(fault)
         return array
 
-    def _write_scratch(self, operand: Operand, array: Array | DeviceArray, turn: int) -> None:
+    def _write_scratch(self, operand: Operand, array: Array, turn: int) -> None:
         buffer, offset = self._locate(operand, turn)
-        if isinstance(array, DeviceArray):
-            self._queue.copy(array.buffer, buffer, array.nbytes, target_offset=offset)
-        else:
-            self._queue.write(buffer, np.asarray(array), offset=offset)
+        self._queue.write(buffer, np.asarray(array), offset=offset)
 
     def _copy_back(self, state: Operand) -> None:
         (buffer, second), (_, first) = self._locate(state, 1), self._locate(state, 0)

@@ -31,7 +31,7 @@ class SizeTable:
 
     def place(self, starts: Mapping[int, int]) -> None:
         """Takes the start of each buffer, whenever the arena has moved."""
-        self._base = np.array(self._fixed, np.int64)
+        self._base: Array = np.array(self._fixed, np.int64)
         self._base[list(self.buffers)] += np.array([starts[each] for each in self.buffers.values()], np.int64)
         self._cells, self._picks = (np.array(list(each), np.intp) for each in (self._sources, self._sources.values()))
 

@@ -36,9 +36,10 @@ class Transfers:
             self._context.wait()
         self._unfinished = True
         if self._staged and self._bytes.size < self._used <= MOST_STAGED:
+            nbytes = min(max(self._used, 2 * self._bytes.size), MOST_STAGED)  # Locking pages takes milliseconds.
             self._release_staging()
             with suppress(DeviceError):  # Pageable memory is only slower.
-                self._staging = self._context.pinned(self._used)
+                self._staging = self._context.pinned(nbytes)
                 self._bytes = self._staging.array
         self._used, self._arrivals = 0, []
 
