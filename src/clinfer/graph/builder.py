@@ -131,6 +131,13 @@ class Builder:
             return self.formulas(list(map(int, elements)), shape, dtype)
         return self.cast(self.formulas(elements, shape, np.int64), dtype)
 
+    def scalar(self, size: int, dtype: DTypeLike) -> Tensor:
+        """A number or a formula for kernels to compute with. Unlike a `constant`, comparing it records no guard."""
+        if not is_symbolic(size):
+            return self.constant(size, dtype)
+        opaque = self.node("bitcast", [self.constant(size, np.int32)], dtype=np.dtype(np.int32))
+        return self.cast(opaque, dtype)
+
     def _tensor_of(self, constant: Constant) -> Tensor:
         if constant.key not in self._made:
             self._made[constant.key] = Tensor("constant", (), {}, constant.shape, constant.dtype, (), constant)

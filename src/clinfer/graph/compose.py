@@ -8,7 +8,7 @@ import numpy as np
 
 from clinfer.graph.builder import Builder, normal_axis
 from clinfer.graph.dims import whole
-from clinfer.graph.operators.base import require
+from clinfer.graph.operators.base import replaced, require
 from clinfer.graph.tensor import Tensor
 
 
@@ -97,6 +97,12 @@ def tile(b: Builder, x: Tensor, repeats: Sequence[int]) -> Tensor:
     pairs = list(zip(map(whole, repeats), x.shape, strict=True))
     spread = b.reshape(x, (n for extent in x.shape for n in (1, extent)))
     return b.reshape(b.broadcast(spread, (n for pair in pairs for n in pair)), map(math.prod, pairs))
+
+
+def repeat(b: Builder, x: Tensor, count: int, axis: int) -> Tensor:
+    """Each element `count` times in a row."""
+    spread = b.broadcast(insert_axis(b, x, axis + 1), replaced(x.shape, axis, x.shape[axis], count))
+    return b.reshape(spread, replaced(x.shape, axis, x.shape[axis] * count))
 
 
 def look_up(b: Builder, table: Tensor, indices: Tensor) -> Tensor:

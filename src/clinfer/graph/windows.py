@@ -1,50 +1,60 @@
 """Sliding-window layers composed of convolution and pooling. Tensors are [batch, *spatial, channels]."""
 
-import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from clinfer.graph.builder import Builder
+from clinfer.graph.dims import same
 from clinfer.graph.limits import MAX_TABLE, within
 from clinfer.graph.operators.base import replaced, require
-from clinfer.graph.tensor import Array, Tensor
+from clinfer.graph.tensor import Tensor
 
 Pads = Sequence[tuple[int, int]]
 
 
 def same_pads(extents: Sequence[int], window: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Pads:
     """Padding that gives ⌈extent / stride⌉ positions, an odd element going after."""
-    totals = (
-        max((-(-extent // stride) - 1) * stride + (size - 1) * dilation + 1 - extent, 0)
-        for extent, size, stride, dilation in zip(extents, window, strides, dilations, strict=True)
-    )
+    totals = map(_same_total, extents, window, strides, dilations)
     return [(total // 2, total - total // 2) for total in totals]
 
 
+def _same_total(extent: int, size: int, stride: int, dilation: int) -> int:
+    reach = (size - 1) * dilation
+    missing = reach - (extent - 1) % stride
+    if reach >= stride - 1:
+        return missing
+    return missing * (missing // stride + 1) if reach else 0  # max(missing, 0), with no comparison to guard
+
+
 def window_counts(
+    b: Builder,
     extents: Sequence[int],
     window: Sequence[int],
     strides: Sequence[int],
     dilations: Sequence[int],
     pads: Pads,
     counted_pads: Pads | None = None,
-) -> Array:
+) -> Tensor:
     """How many elements each window position covers, as [1, *positions, 1]. `counted_pads` count as elements."""
-    counts = []
+    table = b.constant(1, np.int32)
     for axis, extent in enumerate(extents):
         (before, after), (low, high) = pads[axis], counted_pads[axis] if counted_pads else (0, 0)
-        size, gap = window[axis], dilations[axis]
-        within(extent // strides[axis], MAX_TABLE, "the positions of its window")
-        starts = np.arange(-before, extent + after - (size - 1) * gap, strides[axis])
-        first, end = (np.clip(-((starts - edge) // gap), 0, size) for edge in (-low, extent + high))
-        counts.append(np.maximum(end - first, 0))
-    if all(each.size and each.min() == each.max() for each in counts):
-        counts = [each[:1] for each in counts]
-    within(math.prod(map(len, counts)), MAX_TABLE, "the positions of its window")
-    table: Array = functools.reduce(np.multiply.outer, counts)
-    return table[None, ..., None]
+        size, gap, stride = window[axis], dilations[axis], strides[axis]
+        if same((before, after), (low, high)):
+            table = b.mul(table, size)
+            continue
+        positions = (extent + before + after - (size - 1) * gap - 1) // stride + 1
+        within(positions * table.size, MAX_TABLE, "the positions of its window")
+        starts = b.mul(b.arange(positions), stride)
+        edges = (b.scalar(before + edge + gap - 1, np.int32) for edge in (-low, extent + high))
+        first, end = (b.clip(b.div(b.sub(edge, starts), gap), 0, size) for edge in edges)
+        counts = b.apply("max", b.sub(end, first), 0)
+        if counts.constant is not None and counts.size and not np.ptp(counts.constant.array()):
+            counts = b.slice_axis(counts, 0, 0, 1)
+        table = b.mul(table, b.along(counts, axis + 1, len(extents) + 2))
+    return table
 
 
 def average_pool(
@@ -57,8 +67,8 @@ def average_pool(
     counted_pads: Pads | None = None,
 ) -> Tensor:
     total = b.pool(b.cast(x, np.promote_types(x.dtype, np.float32)), "sum", window, strides, dilations, pads)
-    counts = window_counts(x.shape[1:-1], window, strides, dilations, pads, counted_pads)
-    return b.cast(b.div(total, b.constant(np.maximum(counts, 1), total.dtype)), x.dtype)
+    counts = window_counts(b, x.shape[1:-1], window, strides, dilations, pads, counted_pads)
+    return b.cast(b.div(total, b.cast(b.apply("max", counts, 1), total.dtype)), x.dtype)
 
 
 def conv_transpose(

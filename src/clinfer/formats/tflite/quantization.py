@@ -75,7 +75,8 @@ def rescale_once(b: Builder, x: Tensor, factor: ArrayLike) -> Tensor:
     return b.cast(b.apply("shift_right", nudged, b.constant(shift)), np.int32)
 
 
-def divide_rounded(b: Builder, x: Tensor, count: ArrayLike) -> Tensor:
+def divide_rounded(b: Builder, x: Tensor, count: Tensor | int) -> Tensor:
     """Halves go away from zero."""
-    half = b.constant(np.asarray(count) // 2, x.dtype)
-    return b.div(b.where(b.apply("less", x, 0), b.sub(x, half), b.add(x, half)), b.constant(count, x.dtype))
+    divisor = b.cast(count, x.dtype) if isinstance(count, Tensor) else b.scalar(count, x.dtype)
+    half = b.div(divisor, 2)
+    return b.div(b.where(b.apply("less", x, 0), b.sub(x, half), b.add(x, half)), divisor)

@@ -10,6 +10,7 @@ from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.converters.windows import WindowAttributes, window_of
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor, compose
+from clinfer.graph.dims import is_symbolic
 from clinfer.graph.windows import average_pool
 
 
@@ -18,12 +19,18 @@ def _with_overhang(node: Node, window: WindowAttributes, extents: Sequence[int])
 
     ceil_mode adds one. So does a window a little larger than its input, since ONNX's division rounds towards zero.
     """
+    if node.get("auto_pad", "").startswith("SAME"):
+        return window
     pads = []
     for extent, (before, after), span, stride in zip(extents, window.pads, window.spans, window.strides, strict=True):
         room = extent + before + after - span
-        last = -(-room // stride) * stride
-        overhangs = (node.get("ceil_mode") or -stride < room < 0) and last < extent + before
-        pads.append((before, after + last - room if overhangs else after))
+        # This much gives every extent its count of positions. A fixed one takes only what the last window covers.
+        extra = max(min(stride, span - after) - 1, 0) if node.get("ceil_mode") or room < 0 else 0
+        if not is_symbolic(room):
+            extra = max(extra - (room + extra) % stride, 0) if room > -stride else 0
+        elif room <= -stride:
+            extra = 0
+        pads.append((before, after + extra))
     return window._replace(pads=pads)
 
 

@@ -1,83 +1,129 @@
-"""Resize and Upsample, one axis at a time, from tables that are worked out while tracing."""
+"""Resize and Upsample, one axis at a time. The tables of places and weights are constants where the shape is fixed."""
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
 from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.nodes import Node
-from clinfer.graph import Array, Tensor
+from clinfer.graph import Tensor, compose
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.dims import exact_quotient, is_symbolic
 from clinfer.graph.limits import MAX_TABLE, within
 from clinfer.graph.operators.base import require
 
 _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"}
-_TIE = np.float64(1e-6)
+_TIE = 1e-6
 """How close to a half counts as one, as in ONNX Runtime."""
-_ROUNDINGS = {
-    "round_prefer_floor": lambda places: np.ceil(places - (0.5 + _TIE)),
-    "round_prefer_ceil": lambda places: np.floor(places + (0.5 + _TIE)),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
-_TRANSFORMS = (
-    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
-    *("align_corners", "asymmetric", "tf_crop_and_resize"),
-)
+_ROUNDS_UP_ABOVE = {"round_prefer_floor": 0.5 + _TIE, "round_prefer_ceil": 0.5 - _TIE, "floor": 1.0, "ceil": 0.0}
+_CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+_TRANSFORMS = (*_CENTRED, "tf_half_pixel_for_nn", "align_corners", "asymmetric", "tf_crop_and_resize")
+_CHECKED_EXTENTS = 2**16
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
+    """One axis of a Resize. Its scale is None if that is new / old, and changes with the shape."""
+
     index: int
     old: int
     new: int
-    scale: np.float32
+    scale: float | None
     start: float
     end: float
 
 
-def _sources(transform: str, axis: _Axis) -> Array:
+def _scale(b: StageBuilder, axis: _ResizedAxis) -> Tensor:
+    if axis.scale is None:
+        return b.div(b.scalar(axis.new, np.float32), b.scalar(axis.old, np.float32))
+    return b.constant(axis.scale, np.float32)
+
+
+def _sources(b: StageBuilder, transform: str, axis: _ResizedAxis) -> Tensor:
     """Where each output element lies in the input. In single precision, so that ties fall as in other runtimes."""
-    steps = np.arange(axis.new, dtype=np.float32)
+    steps, scale = b.cast(b.arange(axis.new), np.float32), _scale(b, axis)
+    old_last, new_last = (b.scalar(extent - 1, np.float32) for extent in (axis.old, axis.new))
+    is_alone, gaps = b.apply("equal", new_last, 0), b.apply("max", new_last, 1)
     if transform == "tf_crop_and_resize":
-        if axis.new == 1:
-            return steps + (axis.start + axis.end) / 2 * (axis.old - 1)
-        return axis.start * (axis.old - 1) + steps * (axis.end - axis.start) * (axis.old - 1) / (axis.new - 1)
+        first = b.mul(old_last, b.where(is_alone, b.constant((axis.start + axis.end) / 2, np.float32), axis.start))
+        return b.add(first, b.div(b.mul(b.mul(steps, axis.end - axis.start), old_last), gaps))
     if transform == "align_corners":
-        return steps * (axis.old - 1) / max(axis.new - 1, 1)
-    if transform == "asymmetric" or (transform == "pytorch_half_pixel" and axis.new == 1):
-        return steps / axis.scale
+        return b.div(b.mul(steps, old_last), gaps)
+    if transform == "asymmetric":
+        return b.div(steps, scale)
     if transform == "half_pixel_symmetric":
-        return (steps - (axis.new - 1) / 2) / axis.scale + (axis.old - 1) / 2
-    centres = (steps + 0.5) / axis.scale
-    return centres if transform == "tf_half_pixel_for_nn" else centres - 0.5
+        return b.add(b.div(b.sub(steps, b.mul(new_last, 0.5)), scale), b.mul(old_last, 0.5))
+    centres = b.div(b.add(steps, 0.5), scale)
+    if transform == "tf_half_pixel_for_nn":
+        return b.where(b.apply("equal", scale, 1), steps, centres)
+    return b.where(is_alone, 0, b.sub(centres, 0.5)) if transform == "pytorch_half_pixel" else b.sub(centres, 0.5)
 
 
-def _filter(node: Node, mode: str, axis: _Axis, sources: Array) -> tuple[Array, Array]:
-    """The indices and weights of each output element's taps."""
-    stretch = max(1 / float(axis.scale), 1) if node.get("antialias") else 1
-    reach = math.ceil((2 if mode == "cubic" else 1) * stretch)
-    within(2 * reach * max(axis.new, 1), MAX_TABLE, "the taps of its filter")
-    indices = np.floor(sources)[:, None].astype(np.int64) + np.arange(1 - reach, reach + 1)
-    distance = np.abs(indices - sources[:, None]) / stretch
+def _inside(b: StageBuilder, places: Tensor, axis: _ResizedAxis) -> Tensor:
+    return b.clip(b.cast(b.clip(places, -1, 2**30), np.int32), 0, b.scalar(axis.old - 1, np.int32))
+
+
+def _nearest(b: StageBuilder, node: Node, x: Tensor, transform: str, axis: _ResizedAxis) -> Tensor:
+    usual = "round_prefer_floor" if node.version >= 11 else "ceil" if (axis.scale or 1) < 1 else "floor"
+    rounding = node.choice("nearest_mode", usual, tuple(_ROUNDS_UP_ABOVE))
+    if transform in _CENTRED:
+        repeats = rounding.startswith("round")
+    else:
+        repeats = rounding == "floor" and transform in ("asymmetric", "tf_half_pixel_for_nn")
+    if repeats and axis.scale is not None and axis.scale.is_integer() and axis.new == axis.old * int(axis.scale):
+        return compose.repeat(b, x, int(axis.scale), axis.index)
+    sources = _sources(b, transform, axis)
+    below = b.apply("floor", sources)
+    goes_up = b.apply("less", _ROUNDS_UP_ABOVE[rounding], b.sub(sources, below))
+    return b.gather(x, _inside(b, b.add(below, b.cast(goes_up, np.float32)), axis), axis.index)
+
+
+def _reach(node: Node, radius: int, axis: _ResizedAxis) -> int:
+    """The taps on each side of a place. For a changing scale it is a power of two, which many shapes share."""
+    if not node.get("antialias"):
+        return radius
+    if axis.scale is not None:
+        return math.ceil(radius * max(1 / axis.scale, 1))
+    reach = 2 * radius
+    while reach * axis.new < radius * axis.old:
+        reach *= 2
+    return reach
+
+
+def _interpolated(b: StageBuilder, node: Node, x: Tensor, mode: str, transform: str, axis: _ResizedAxis) -> Tensor:
+    reach = _reach(node, 2 if mode == "cubic" else 1, axis)
+    within(2 * reach * axis.new, MAX_TABLE, "the taps of its filter")
+    sources = b.along(_sources(b, transform, axis), 0, 2)
+    dtype = np.promote_types(x.dtype, np.float32) if sources.constant is None else np.dtype(np.float64)
+    sources = b.cast(sources, dtype)
+    places = b.add(b.apply("floor", sources), b.cast(b.sub(b.arange(2 * reach, 1, 2), reach - 1), dtype))
+    distance = b.apply("abs", b.sub(places, sources))
+    if node.get("antialias"):
+        distance = b.mul(distance, b.apply("min", b.cast(_scale(b, axis), dtype), 1))
     if mode == "cubic":
         a = node.get("cubic_coeff_a", -0.75)
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (((distance - 5) * distance + 8) * distance - 4)
-        weights = np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+        near = b.add(b.mul(b.sub(b.mul(distance, a + 2), a + 3), b.mul(distance, distance)), 1)
+        far = b.mul(b.sub(b.mul(b.add(b.mul(b.sub(distance, 5), distance), 8), distance), 4), a)
+        weights = b.where(b.apply("less_equal", distance, 1), near, b.where(b.apply("less", distance, 2), far, 0))
     else:
-        weights = np.maximum(1 - distance, 0)
+        weights = b.apply("max", b.sub(1, distance), 0)
+    indices = _inside(b, places, axis)
     if node.get("exclude_outside"):
-        weights = np.where((indices >= 0) & (indices < axis.old), weights, 0)
-    totals = weights.sum(axis=1, keepdims=True)
-    return np.clip(indices, 0, axis.old - 1), weights / np.where(totals == 0, 1, totals)
+        weights = b.where(b.apply("equal", b.cast(indices, dtype), places), weights, 0)
+    if node.get("exclude_outside") or node.get("antialias"):  # Otherwise they add up to 1 already.
+        totals = b.reduce(weights, "sum", [1])
+        weights = b.div(weights, b.where(b.apply("equal", totals, 0), 1, totals))
+    return b.resample(x, indices, weights, axis.index)
 
 
-def _resized(b: StageBuilder, node: Node, x: Tensor, axes: list[_Axis]) -> Tensor:
+def _resized(b: StageBuilder, node: Node, x: Tensor, axes: list[_ResizedAxis]) -> Tensor:
     mode = node.choice("mode", "nearest", _MODES)
-    early = node.version < 11
-    transform = node.choice("coordinate_transformation_mode", "asymmetric" if early else "half_pixel", _TRANSFORMS)
+    usual = "asymmetric" if node.version < 11 else "half_pixel"
+    transform = node.choice("coordinate_transformation_mode", usual, _TRANSFORMS)
     y = x if mode == "nearest" or x.dtype.kind == "f" else b.wide(x)
     outside = []
     for axis in axes:
@@ -87,20 +133,56 @@ def _resized(b: StageBuilder, node: Node, x: Tensor, axes: list[_Axis]) -> Tenso
         within(axis.new, MAX_TABLE, "its new extent")
         if axis.scale == 1 and (transform != "tf_crop_and_resize" or (axis.start, axis.end) == (0, 1)):
             continue
-        sources = _sources(transform, axis)
-        if mode == "nearest":
-            usual = ("ceil" if axis.scale < 1 else "floor") if early else "round_prefer_floor"
-            nearest = np.clip(node.choice("nearest_mode", usual, _ROUNDINGS)(sources), 0, axis.old - 1)
-            y = b.gather(y, b.constant(nearest, np.int32), axis.index)
+        if not axis.new:
+            y = b.slice_axis(y, axis.index, 0, 0)
+        elif mode == "nearest":
+            y = _nearest(b, node, y, transform, axis)
         else:
-            y = b.resample(y, *_filter(node, mode, axis, sources), axis.index)
+            y = _interpolated(b, node, y, mode, transform, axis)
         if transform == "tf_crop_and_resize":
-            outside.append(b.along(b.constant((sources < 0) | (sources > axis.old - 1)), axis.index, x.rank))
+            sources, last = _sources(b, transform, axis), b.scalar(axis.old - 1, np.float32)
+            beyond = b.apply("or", b.apply("less", sources, 0), b.apply("less", last, sources))
+            outside.append(b.along(beyond, axis.index, x.rank))
     for mask in outside:
         y = b.where(mask, node.get("extrapolation_value", 0.0), y)
     if y.dtype != x.dtype:
         y = b.clip(b.apply("round", y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return b.cast(y, x.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _as_fraction(scale: float) -> tuple[Fraction, int]:
+    """A simple fraction, and the extent up to which it rounds down as a product in single precision does."""
+    fraction = Fraction(scale).limit_denominator(1024)
+    if fraction == scale or fraction.numerator > 2**24:
+        return fraction, 2**24 // fraction.numerator
+    extents = np.arange(_CHECKED_EXTENTS + 1)
+    exact = extents * fraction.numerator // fraction.denominator
+    wrong = np.flatnonzero(np.floor(extents.astype(np.float32) * np.float32(scale)) != exact)
+    return fraction, int(wrong[0]) - 1 if wrong.size else _CHECKED_EXTENTS
+
+
+def _scaled_extent(old: int, scale: float) -> int:
+    if scale == 1:
+        return old
+    if is_symbolic(old):
+        fraction, most = _as_fraction(scale)
+        if old <= most:
+            return old * fraction.numerator // fraction.denominator
+    product = np.float32(int(old)) * np.float32(scale)
+    require(np.isfinite(product), "its scale {} is too large", scale)
+    return int(product)
+
+
+def _scale_between(old: int, new: int, is_batch: bool) -> float | None:
+    if not old or (is_batch and old == new):
+        return 1.0
+    if is_symbolic((old, new)):
+        up, down = exact_quotient(new, old), exact_quotient(old, new) if new else None
+        if up is not None and not is_symbolic(up):
+            return float(up)
+        return None if down is None or is_symbolic(down) else float(np.float32(1 / down))
+    return float(np.float32(new / old))
 
 
 def _resize(
@@ -114,29 +196,29 @@ def _resize(
     if node.version < 11:
         region, scales = None, region or b.constant(node["scales"], np.float32)
     chosen = [normal_axis(axis, x.rank) for axis in node.get("axes") or range(x.rank)]
-    old = np.array([x.shape[axis] for axis in chosen], np.float32)
+    old = [x.shape[axis] for axis in chosen]
+    factors: Sequence[float | None]
     if sizes is not None and sizes.size:
         require(sizes.size == len(chosen), "it has {} sizes for {} axes", sizes.size, len(chosen))
-        new = b.value(sizes)
-        factors = np.divide(new, old, out=np.ones_like(old), where=old > 0)
+        new = b.ints(sizes)
         choose = node.choice(
             "keep_aspect_ratio_policy", "stretch", {"stretch": None, "not_larger": min, "not_smaller": max}
         )
-        if choose is not None:
-            factors[:] = choose(factors)
-            new = np.floor(factors * old + 0.5)
+        if choose is None:
+            factors = list(map(_scale_between, old, new, (axis == 0 and x.rank > 2 for axis in chosen)))
+        else:
+            factor = np.float32(choose(after / before if before else 1 for before, after in zip(old, new, strict=True)))
+            factors, new = [float(factor)] * len(old), [math.floor(factor * int(extent) + 0.5) for extent in old]
     else:
         require(scales is not None and scales.size == len(chosen), "it needs a scale or a size for each axis")
-        factors = b.value(scales or x).astype(np.float32)
-        require(
-            (np.isfinite(factors * old) & (factors > 0)).all(), "its scales {} are not all positive and finite", factors
-        )
-        new = np.floor(factors * old)
+        given = b.value(scales or x).astype(np.float32).ravel()
+        require((np.isfinite(given) & (given > 0)).all(), "its scales {} are not all positive and finite", given)
+        factors, new = given.tolist(), list(map(_scaled_extent, old, given.tolist()))
     bounds = [[0.0] * len(chosen), [1.0] * len(chosen)]
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize" and region is not None and region.size:
         bounds = b.value(region).reshape(2, -1).tolist()
-    columns = zip(chosen, map(int, old), map(int, new), factors, *bounds, strict=True)
-    return _resized(b, node, x, [_Axis(*column) for column in columns])
+    columns = zip(chosen, old, new, factors, *bounds, strict=True)
+    return _resized(b, node, x, [_ResizedAxis(*column) for column in columns])
 
 
 CONVERTERS: dict[str, Converter] = {"Resize": _resize, "Upsample": _resize}

@@ -57,7 +57,7 @@ def _average_pool(node: Node) -> Tensor:
     if not node.is_quantized():
         return finish(node, windows.average_pool(b, x, *window))
     total = b.pool(b.cast(x, np.int32), "sum", *window)
-    return _finish_stored(node, divide_rounded(b, total, windows.window_counts(x.shape[1:-1], *window)))
+    return _finish_stored(node, divide_rounded(b, total, windows.window_counts(b, x.shape[1:-1], *window)))
 
 
 def _l2_pool(node: Node) -> Tensor:
