@@ -12,10 +12,11 @@ from tflite_format.oracle import litert
 from tflite_format.writer import ModelWriter, options
 
 from clinfer import Session
+from clinfer.compiler import partition
 from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.diagnosis.differences import difference
+from clinfer.executable import memory_plan
 from clinfer.opencl import Context, select_device
-from clinfer.runtime import blueprint
 
 WIDTH = 72
 SCALES = {"first": 1, "second": 1, "loud": 1e5, "quiet": 1e-2, "last": 1e-3}
@@ -71,7 +72,7 @@ def compared(cli, *arguments, status=1):
 @pytest.fixture
 def miscompile(monkeypatch):
     """Turns the cosines of some programs into sines. Kernels are built singly, as on most devices."""
-    monkeypatch.setattr("clinfer.runtime.compiler.chain_for", lambda device, target: None)
+    monkeypatch.setattr("clinfer.engine.engine._chain_for", lambda context, target: None)
 
     def plant(condition):
         build = Context.programs
@@ -169,9 +170,9 @@ def test_a_faulty_rewrite(cli, monkeypatch):
         return b.apply("sin", new[node.inputs[0]]) if node.op == "cos" else None
 
     activations()
-    optimise = blueprint.optimise
+    optimise = partition.optimise
     monkeypatch.setattr(
-        blueprint, "optimise", lambda graph, *rest, **named: optimise(rewrite(graph, wrong), *rest, **named)
+        partition, "optimise", lambda graph, *rest, **named: optimise(rewrite(graph, wrong), *rest, **named)
     )
     assert compared(cli)["divergence"] == {"side": "run", "cause": "rewrite", "layers": ["wave"]}
 
@@ -188,8 +189,8 @@ def test_a_faulty_memory_plan(cli, monkeypatch):
     for _ in range(3):
         x = m.node("MatMul", x, m.normal(8, 8))
     written(m.model(m.node("Add", x, early)), np.zeros(1))
-    plan_memory = blueprint.plan_memory
-    monkeypatch.setattr(blueprint, "plan_memory", all_in_one_place)
+    plan_memory = memory_plan.plan_memory
+    monkeypatch.setattr(memory_plan, "plan_memory", all_in_one_place)
     assert compared(cli)["divergence"]["cause"] == "reuse"
 
 
