@@ -94,7 +94,7 @@ class Session:
         self._model = load_model(model, signature)
         unknown = sorted(kept - {layer.name for layer in self._model.layers})
         _refuse(unknown, f"keep_fp32 names no layer of the model: {', '.join(map(repr, unknown))}")
-        ranges = parse_dims(dims, self._model)
+        ranges = parse_dims(dims, self._model.inputs + self._model.optional_inputs)
         options = replace(options, ranges=ranges)
         self._declared, self._bounds = pinned(self._model, ranges), bounds_of(self._model, ranges)
         self._recipe = Recipe(
@@ -167,7 +167,7 @@ class Session:
         with self._lock:
             engine = self._open_engine()
             if engine.resources:
-                prepare(engine, self._declared, self._entry, dict(engine.options.ranges))
+                prepare(engine, self._declared, self._entry)
 
     def run(self, inputs: Mapping[str, Any], *, on_device: bool = False) -> dict[str, Any]:
         """The outputs by name, in the model's order, for the caller to keep.

@@ -107,7 +107,7 @@ def test_an_output_that_cannot_be_saved_costs_only_its_file(cli, classifier):
         ([""], "names no file"),
         (["x="], "names no file"),
         (["in", "--mean", "1"], "only for pictures"),
-        (["in", "--dim", "batch=2"], "no effect"),
+        (["in", "--shape", "x=2,24"], "no effect"),
     ],
 )
 def test_a_wrong_option_is_one_message(cli, classifier, arguments, cause):

@@ -3,17 +3,23 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from clinfer.cli.options import EffortOptions, MemoryOptions, SessionOptions
+from clinfer.cli.inputs.extents import session_dims
+from clinfer.cli.options import EffortOptions, InputOptions, MemoryOptions, SessionOptions
 from clinfer.cli.spelling import counted
 from clinfer.cli.terminal import note, progress_bar
+from clinfer.formats.model import TensorInfo
 from clinfer.progress import Progress
-from clinfer.session import Session
+from clinfer.session import Session, internals
 from clinfer.tuning import Tuner
 
 
 @contextmanager
 def opened(
-    options: SessionOptions, memory: MemoryOptions, effort: EffortOptions | None, bar: Progress | None = None
+    options: SessionOptions,
+    inputs: InputOptions,
+    memory: MemoryOptions,
+    effort: EffortOptions | None,
+    bar: Progress | None = None,
 ) -> Iterator[Session]:
     """Says first which device runs, and last what the tuning file gave. `bar` is for a caller that shows one too."""
     with (
@@ -26,12 +32,18 @@ def opened(
             share_scratch=not memory.no_share_scratch,
             reuse_tensors=not memory.no_reuse_tensors,
             progress=progress,
+            dims=session_dims(inputs),
         ) as session,
     ):
         note(f"Device: {_device(session)}")
         yield session
         if session.tuner:
             _note_tuning(session.tuner)
+
+
+def declared_inputs(session: Session) -> tuple[TensorInfo, ...]:
+    """With the names of the dimensions that `--dim` pinned."""
+    return internals(session)[0].inputs
 
 
 def device_name(session: Session) -> str | None:

@@ -65,7 +65,7 @@ class SessionOptions:
 @dataclass(frozen=True)
 class MemoryOptions:
     no_share_scratch: Annotated[
-        bool, _option(_SESSION, "Give each plan scratch memory of its own.", "--no-share-scratch")
+        bool, _option(_SESSION, "Give each executable scratch memory of its own.", "--no-share-scratch")
     ] = False
     no_reuse_tensors: Annotated[
         bool, _option(_SESSION, "Give each tensor memory of its own.", "--no-reuse-tensors")
@@ -109,7 +109,9 @@ class InputOptions:
             metavar="[NAME=]FILE",
         ),
     ] = None
-    dim: Annotated[list[str] | None, _option(_INPUTS, "Set a free dimension; repeatable.", metavar="NAME=N")] = None
+    dim: Annotated[
+        list[str] | None, _option(_INPUTS, "Pin or bound a free dimension; repeatable.", metavar="NAME=N|LOW:HIGH")
+    ] = None
     shape: Annotated[
         list[str] | None, _option(_INPUTS, "Set an input's whole shape; repeatable.", metavar="NAME=N,N")
     ] = None

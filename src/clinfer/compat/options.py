@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from clinfer.compiler.backends import parse_backends
+from clinfer.engine.dims import read_dim
 from clinfer.errors import OptionError
 from clinfer.opencl import Context, select_device
 
@@ -16,10 +17,15 @@ def names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
+def ranges(text: str) -> dict[str, int | tuple[int, int]]:
+    return dict(map(read_dim, names(text)))
+
+
 OWN_OPTIONS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(["device", "precision", "tuning", "tuning_file", "family"], str),
     **dict.fromkeys(["backends", "keep_fp32"], names),
     **dict.fromkeys(["share_scratch", "reuse_tensors", "chain_kernels", "quirks"], flag),
+    "dims": ranges,
     "threads": int,
     "tuning_budget": float,
 }

@@ -1,7 +1,8 @@
 """The `dims` option: the ranges of a model's free dimensions."""
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -13,18 +14,17 @@ Bound = tuple[str, int, str, int, int]
 """An input, one of its axes, that dimension's name, and its lowest and highest value."""
 
 
-def free_dims(model: Model) -> list[str]:
-    inputs = (*model.inputs, *model.optional_inputs)
+def free_dims(inputs: Sequence[TensorInfo]) -> list[str]:
     return list(dict.fromkeys(extent for info in inputs for extent in info.shape or () if isinstance(extent, str)))
 
 
-def parse_dims(dims: Any, model: Model) -> Ranges:
+def parse_dims(dims: Any, inputs: Sequence[TensorInfo]) -> Ranges:
     """A number is a range of one."""
     if dims is None:
         return {}
     if not isinstance(dims, Mapping):
         raise OptionError(f"dims is a dict of a free dimension's name to a number or a pair, not {dims!r}")
-    names, ranges = free_dims(model), {}
+    names, ranges = free_dims(inputs), {}
     for name, given in dims.items():
         if name not in names:
             raise OptionError(
@@ -38,6 +38,14 @@ def parse_dims(dims: Any, model: Model) -> Ranges:
     return ranges
 
 
+def read_dim(text: str) -> tuple[str, int | tuple[int, int]]:
+    """From `NAME=N` or `NAME=LOW:HIGH`."""
+    match = re.fullmatch(r"(.*)=\s*(\d{1,99})\s*(?::\s*(\d{1,99})\s*)?", text, re.DOTALL)
+    if not match:
+        raise OptionError(f"a dimension is given as NAME=N or NAME=LOW:HIGH, with whole numbers, not {text!r}")
+    return match[1], (int(match[2]), int(match[3])) if match[3] else int(match[2])
+
+
 def bounds_of(model: Model, ranges: Ranges) -> list[Bound]:
     return [
         (info.name, axis, extent, *ranges[extent])
@@ -49,7 +57,8 @@ def bounds_of(model: Model, ranges: Ranges) -> list[Bound]:
 
 def check_bounds(bounds: list[Bound], values: Mapping[str, Any]) -> None:
     for name, axis, dim, low, high in bounds:
-        if name in values and not low <= (extent := values[name].shape[axis]) <= high:
+        shape = values[name].shape if name in values else ()
+        if axis < len(shape) and not low <= (extent := shape[axis]) <= high:
             allowed = f"from {low} to {high}" if low < high else f"only {low}"
             raise InputError(f"the input {name!r} has {extent} for the dimension {dim!r}, and dims allows {allowed}")
 

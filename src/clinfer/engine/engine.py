@@ -11,7 +11,7 @@ from clinfer.compiler.describe import Fused
 from clinfer.compiler.options import Options
 from clinfer.compiler.tracing import EntryPoint
 from clinfer.engine.fallback import lacks_resources, smaller_target
-from clinfer.engine.tuning_tasks import tasks_for
+from clinfer.engine.tuning_tasks import at_typical_shape, tasks_for
 from clinfer.errors import DeviceError, UnsupportedError
 from clinfer.formats.model import Model, Values, unsupported_message
 from clinfer.graph import Layer
@@ -108,8 +108,9 @@ class Engine:
 
     def _tune(self, kernels: Sequence[Fused], guards: Guards) -> None:
         assert self.tuner and self.resources
-        with guards.scratch().active():
-            self.tuning_results += self.tuner.tune(tasks_for(kernels, self.compiler, self.resources, guards.values))
+        trial = at_typical_shape(guards)
+        with trial.active():
+            self.tuning_results += self.tuner.tune(tasks_for(kernels, self.compiler, self.resources, trial.values))
 
     def fall_back(self, error: DeviceError) -> None:
         """From now on, executables keep below the limit that the error showed. Any other error is raised again."""

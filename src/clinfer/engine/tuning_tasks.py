@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from clinfer.errors import DeviceError
 from clinfer.executable import Chain, Dispatch, Executable, Operand, Signature
 from clinfer.graph import Array, Tensor
 from clinfer.graph.dims import Dim, parse, typical, value_of
+from clinfer.graph.guards import Guards
 from clinfer.kernels import KernelCode, Schedule, generate, template_for
 from clinfer.kernels.chains import Link, PersistentKernel, WorkStealingChain
 from clinfer.opencl import BuildError, Launch
@@ -28,6 +30,7 @@ from clinfer.tuning import Choice
 
 CANDIDATES_OFFERED = 32
 BUILT_TOGETHER = 15
+_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 
 class _KernelTrial:
@@ -70,7 +73,7 @@ def _label(node: Tensor, dims: Mapping[str, int]) -> str:
 
 
 class KernelTuning:
-    """A task that runs one kernel at the present shape, on its real weights and seeded random activations."""
+    """A task that runs one kernel at one shape, on its real weights and seeded random activations."""
 
     def __init__(
         self, work: Fused, uses: int, compiler: Compiler, resources: Resources, dims: Mapping[str, int]
@@ -177,6 +180,17 @@ class KernelTuning:
         if self._resources:
             self._resources.release()
         self._resources, self._feeds, self._built = None, {}, {}
+
+
+def at_typical_shape(guards: Guards) -> Guards:
+    """Guards for trials. A result holds for a size class, so it is measured at the class's typical shape."""
+    trial, values = guards.scratch(), {text: typical(parse(text)) for text in guards.values}
+    with suppress(ZeroDivisionError):
+        values |= {atom.text: value_of(size, values) for atom, size in guards.replacements.items() if not atom.quotient}
+        holds = (_RELATIONS[relation](value_of(size, values), 0) for size, relation in guards.recorded())
+        if min(values.values(), default=1) >= 1 and all(holds):
+            trial.values = values
+    return trial
 
 
 def tasks_for(

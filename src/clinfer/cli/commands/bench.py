@@ -8,7 +8,7 @@ import numpy as np
 import typer
 
 from clinfer.cli.inputs.gathering import gather_inputs
-from clinfer.cli.opening import device_name, opened
+from clinfer.cli.opening import declared_inputs, device_name, opened
 from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions, TunerOptions
 from clinfer.cli.spelling import counted, duration
 from clinfer.cli.terminal import print_json, say
@@ -28,9 +28,9 @@ def bench(
 ) -> None:
     """Time a model, NumPy in to NumPy out."""
     start = time.perf_counter()
-    with opened(options, memory, tuner.effort()) as session:
+    with opened(options, inputs, memory, tuner.effort()) as session:
         load_ms = 1e3 * (time.perf_counter() - start)
-        feeds = gather_inputs(session.inputs, inputs)
+        feeds = gather_inputs(declared_inputs(session), inputs)
 
         def run() -> None:
             session.run(feeds)

@@ -8,6 +8,7 @@ import typer
 
 from clinfer.cli.comparison_report import as_json, show
 from clinfer.cli.inputs.array_files import load_arrays
+from clinfer.cli.inputs.extents import session_dims
 from clinfer.cli.inputs.gathering import gather_inputs
 from clinfer.cli.options import AsJson, InputOptions, SessionOptions, split_names
 from clinfer.cli.terminal import complain, note, print_json, progress_bar
@@ -44,7 +45,7 @@ def compare(
     to_json: AsJson = False,
 ) -> None:
     """Compare a run with a baseline, and name the first layer that diverges."""
-    own = options.keywords()
+    own = options.keywords() | {"dims": session_dims(inputs)}
     other = _changed(own, baseline)
     saved = load_arrays(baseline.against_file) if baseline.against_file else {}
     feeds = gather_inputs(load_model(options.model, options.signature).inputs, inputs)

@@ -9,7 +9,7 @@ import typer
 
 from clinfer import inspection
 from clinfer.cli.inputs.gathering import gather_inputs
-from clinfer.cli.opening import device_name, opened
+from clinfer.cli.opening import declared_inputs, device_name, opened
 from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions
 from clinfer.cli.spelling import counted, schedule, shape, size
 from clinfer.cli.terminal import heading, number, print_json, say, source_code, table, word
@@ -28,12 +28,12 @@ def inspect(
     to_json: AsJson = False,
 ) -> None:
     """Show a model's inputs and outputs, who runs what and why, and its memory."""
-    with opened(options, memory, None) as session:
+    with opened(options, inputs, memory, None) as session:
         if not to_json:  # These come first, for they tell which --dim to give should the rest fail.
             _print_tensors("Inputs", session.inputs)
             _print_tensors("Outputs", session.outputs)
             say()
-        found = inspection.inspect(session, gather_inputs(session.inputs, inputs), launches)
+        found = inspection.inspect(session, gather_inputs(declared_inputs(session), inputs), launches)
     if to_json:
         print_json(_facts(session, found, source))
         return

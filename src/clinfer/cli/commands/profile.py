@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from clinfer.cli.inputs.gathering import gather_inputs
-from clinfer.cli.opening import device_name, opened
+from clinfer.cli.opening import declared_inputs, device_name, opened
 from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions, TunerOptions
 from clinfer.cli.profile_formats import as_chrome_trace, as_json
 from clinfer.cli.report import as_html
@@ -37,8 +37,8 @@ def profile(
     check_destination(html)
     if to_json and sort != "order":
         raise OptionError("--sort is for the table; --json lists the kernels in order")
-    with opened(options, memory, tuner.effort()) as session:
-        feeds = gather_inputs(session.inputs, inputs)
+    with opened(options, inputs, memory, tuner.effort()) as session:
+        feeds = gather_inputs(declared_inputs(session), inputs)
         samples = sorted((session.profile(feeds) for _ in range(_SAMPLES)), key=lambda each: each.total_ms)
         roofs = measure_roofs(session.context) if html and session.context else None
     typical = samples[_SAMPLES // 2]

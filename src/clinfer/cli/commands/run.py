@@ -13,7 +13,7 @@ from clinfer.cli.inputs.folders import Item, items_of
 from clinfer.cli.inputs.gathering import ManyInputs, gather_inputs
 from clinfer.cli.inputs.sources import sources_of
 from clinfer.cli.labels import Labels, read_labels
-from clinfer.cli.opening import device_name, opened
+from clinfer.cli.opening import declared_inputs, device_name, opened
 from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions, TunerOptions
 from clinfer.cli.saving import check_destination, make_folder, save_arrays
 from clinfer.cli.summaries import Summary, summarise
@@ -50,7 +50,7 @@ def run(
     """Run a model once, or on each file of a folder, and summarise or save its outputs."""
     check_destination(output)
     wishes = _Wishes(output, top, read_labels(labels) if labels else None, to_json)
-    with progress_bar() as bar, opened(options, memory, tuner.effort(), bar) as session:
+    with progress_bar() as bar, opened(options, inputs, memory, tuner.effort(), bar) as session:
         items = items_of(sources_of(inputs, session.inputs), len(session.inputs), output)
         if items is None:
             _run_once(session, inputs, wishes)
@@ -63,7 +63,7 @@ def run(
 def _run_once(session: Session, inputs: InputOptions, wishes: _Wishes) -> None:
     if wishes.output and wishes.output.suffix.lower() not in (".npz", ".npy"):
         raise OptionError(f"for a single run, --output takes a file that ends in .npz or .npy, not {wishes.output}")
-    arrays = dict(flattened(session.run(gather_inputs(session.inputs, inputs))))
+    arrays = dict(flattened(session.run(gather_inputs(declared_inputs(session), inputs))))
     summaries = _summaries(session, arrays, wishes)
     if wishes.output:
         save_arrays(wishes.output, arrays)
@@ -81,7 +81,7 @@ def _run_many(session: Session, items: Sequence[Item], inputs: InputOptions, wis
     """Gives the count of files that failed."""
     if wishes.output and wishes.output.suffix.lower() in (".npz", ".npy"):
         raise OptionError(f"for many files, --output takes a folder, not {wishes.output}")
-    reader = ManyInputs(session.inputs, inputs, [item.sources for item in items])
+    reader = ManyInputs(declared_inputs(session), inputs, [item.sources for item in items])
     if wishes.output:
         make_folder(wishes.output)
     results: list[dict[str, Any]] = []

@@ -1,23 +1,27 @@
 """`clinfer tune`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from clinfer.cli.inputs.extents import session_dims
 from clinfer.cli.inputs.gathering import gather_inputs
-from clinfer.cli.opening import device_name, opened
+from clinfer.cli.opening import declared_inputs, device_name, opened
 from clinfer.cli.options import AsJson, EffortOptions, InputOptions, MemoryOptions, SessionOptions
 from clinfer.cli.spelling import counted, duration
 from clinfer.cli.terminal import number, print_json, say, table
-from clinfer.session import internals
+from clinfer.graph import Array
+from clinfer.runtime.recording import Recorder
+from clinfer.session import Session, internals
 from clinfer.tuning import TuningResult
 
 
 def tune(options: SessionOptions, inputs: InputOptions, effort: EffortOptions, to_json: AsJson = False) -> None:
-    """Measure ways to run a model's kernels, and store the fastest."""
-    with opened(options, MemoryOptions(), effort) as session:
-        feeds, start = gather_inputs(session.inputs, inputs), time.perf_counter()
-        session.run(feeds)
+    """Measure schedules for a model's kernels, and store the fastest."""
+    with opened(options, inputs, MemoryOptions(), effort) as session:
+        feeds, start = gather_inputs(declared_inputs(session), inputs), time.perf_counter()
+        _run_each_class(session, feeds, session_dims(inputs))
         results, spent_ms = internals(session)[1].tuning_results, 1e3 * (time.perf_counter() - start)
         if to_json:
             tuner = session.tuner
@@ -28,6 +32,18 @@ def tune(options: SessionOptions, inputs: InputOptions, effort: EffortOptions, t
             _report(results, spent_ms)
         else:
             say("Nothing to measure: no kernel lacks a result at this level.")
+
+
+def _run_each_class(session: Session, feeds: Mapping[str, Array], dims: Mapping[str, object]) -> None:
+    """Tunes for the inputs' size class, and for all the classes within a range."""
+    session.run(feeds)
+    model, engine, _ = internals(session)
+    if any(low < high for low, high in engine.options.ranges.values()):
+        session.prepare()
+    elif any(isinstance(each, int) for each in dims.values()):
+        # A plain number also serves the sessions that leave the dimension free.
+        engine.compiler.options = replace(engine.options, ranges={})
+        engine.run(engine.open(model), dict(feeds), Recorder())
 
 
 def _facts(result: TuningResult) -> dict[str, Any]:

@@ -1,7 +1,11 @@
 """The shapes of the inputs that the command line makes itself: seeded ones and pictures."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
+from clinfer.cli.inputs.array_files import ARRAY_SUFFIXES
+from clinfer.cli.options import InputOptions
+from clinfer.engine.dims import parse_dims, read_dim
 from clinfer.errors import OptionError
 from clinfer.formats.model import TensorInfo
 from clinfer.graph.tensor import Shape
@@ -9,19 +13,27 @@ from clinfer.graph.tensor import Shape
 DEFAULT_BATCH, DEFAULT_LENGTH = 1, 128
 
 
-class Extents:
-    """What `--dim` and `--shape` say, and what has been chosen since, so that one name has one extent."""
+def session_dims(options: InputOptions) -> dict[str, int | tuple[int, int]]:
+    """`--dim`, for `Session`. Where only some inputs take their shape from it, a plain number is for those alone."""
+    kinds = {Path(each).suffix.lower() in ARRAY_SUFFIXES for each in options.files or ()}
+    pins = not options.shape and len(kinds) < 2
+    return {
+        name: given
+        for name, given in dict(map(read_dim, options.dim or ())).items()
+        if pins or isinstance(given, tuple)
+    }
 
-    def __init__(self, inputs: Sequence[TensorInfo], dims: Iterable[str], shapes: Iterable[str]) -> None:
-        free = dict.fromkeys(extent for info in inputs for extent in info.shape or () if isinstance(extent, str))
+
+class Extents:
+    """The free dimensions' values: what `--dim` and `--shape` say, and what has been chosen since for the rest."""
+
+    def __init__(self, inputs: Sequence[TensorInfo], options: InputOptions) -> None:
         self._batches = {info.shape[0] for info in inputs if info.shape}
-        self._shapes = _parsed("--shape", shapes, "input", [info.name for info in inputs])
-        self._known: dict[str, int] = {}
-        for name, numbers in _parsed("--dim", dims, "free dimension", list(free)).items():
-            if len(numbers) != 1:
-                raise OptionError(f"--dim takes one number for {name!r}")
-            self._known[name] = numbers[0]
-        self._unused = {("--dim", name) for name in self._known} | {("--shape", name) for name in self._shapes}
+        self._shapes = _parsed_shapes(options.shape or (), [info.name for info in inputs])
+        self._ranges = parse_dims(dict(map(read_dim, options.dim or ())), inputs)
+        self._known = {name: low for name, (low, high) in self._ranges.items() if low == high}
+        self._unused = {("--dim", name) for name in self._ranges if name not in session_dims(options)}
+        self._unused |= {("--shape", name) for name in self._shapes}
         for info in inputs:
             for declared, extent in zip(info.shape or (), self._shapes.get(info.name, ()), strict=False):
                 if isinstance(declared, str):
@@ -41,7 +53,9 @@ class Extents:
             if isinstance(extent, str):
                 self._unused.discard(("--dim", extent))
                 default = DEFAULT_BATCH if extent in self._batches else DEFAULT_LENGTH
-                extent = self._known.setdefault(extent, preferred.get(axis, default))
+                wanted = preferred.get(axis, default)
+                low, high = self._ranges.get(extent, (wanted, wanted))
+                extent = self._known.setdefault(extent, min(max(wanted, low), high))
             extents.append(extent)
         return tuple(extents)
 
@@ -51,14 +65,14 @@ class Extents:
             raise OptionError(f"{named} would have no effect: an array's file or --shape already gives the shape")
 
 
-def _parsed(option: str, assignments: Iterable[str], kind: str, names: Sequence[str]) -> dict[str, Shape]:
+def _parsed_shapes(assignments: Iterable[str], names: Sequence[str]) -> dict[str, Shape]:
     parsed = {}
     for assignment in assignments:
         name, equals, text = assignment.rpartition("=")
         numbers = [each.strip() for each in text.split(",") if text]
         if not equals or not all(each.isdecimal() for each in numbers):
-            raise OptionError(f"{option} takes a name, '=' and whole numbers, not {assignment!r}")
+            raise OptionError(f"--shape takes a name, '=' and whole numbers, not {assignment!r}")
         if name not in names:
-            raise OptionError(f"the model has no {kind} {name!r}; it has {', '.join(map(repr, names)) or 'none'}")
+            raise OptionError(f"the model has no input {name!r}; it has {', '.join(map(repr, names)) or 'none'}")
         parsed[name] = tuple(map(int, numbers))
     return parsed

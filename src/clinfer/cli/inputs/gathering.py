@@ -62,9 +62,11 @@ def _refuse_picture_options(options: InputOptions, sources: Sequence[Source]) ->
 
 
 class _Gathering:
+    """The inputs of one run as they are read or seeded, each with its origin."""
+
     def __init__(self, infos: Sequence[TensorInfo], options: InputOptions) -> None:
         self.infos, self.options = {info.name: info for info in infos}, options
-        self.extents = Extents(infos, options.dim or (), options.shape or ())
+        self.extents = Extents(infos, options)
         self.arrays: dict[str, Array] = {}
         self.origins: dict[str, str] = {}
 

@@ -74,11 +74,16 @@ def metadata(model: onnx.ModelProto) -> ModelMetadata:
     )
 
 
-def fix_extents(model: onnx.ModelProto, by_name: Mapping[str, int], by_denotation: Mapping[str, int]) -> None:
-    for dimension in _dimensions(model.graph.input):
-        extent = by_name.get(dimension.dim_param, by_denotation.get(dimension.denotation.lower()))
-        if extent is not None:
-            dimension.dim_value = extent
+def fix_extents(model: onnx.ModelProto, by_name: Mapping[str, int], by_denotation: Mapping[str, int]) -> dict[str, int]:
+    """Gives those that it fixed, under the names that `Session` has for them."""
+    fixed = {}
+    for info in model.graph.input:
+        for axis, dimension in enumerate(_dimensions([info])):
+            extent = by_name.get(dimension.dim_param, by_denotation.get(dimension.denotation.lower()))
+            if extent is not None:
+                fixed[dimension.dim_param or f"{info.name}:{axis}"] = extent
+                dimension.dim_value = extent
+    return fixed
 
 
 def node_args(model: onnx.ModelProto) -> tuple[dict[str, NodeArg], list[NodeArg]]:

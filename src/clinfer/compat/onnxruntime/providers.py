@@ -88,6 +88,8 @@ def in_use(requests: Requests, device: Device | None) -> dict[str, dict[str, str
 
 
 def _text(value: object) -> str:
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}={_text(each).replace(',', ':')}" for name, each in value.items())
     if isinstance(value, list | tuple | set):
         return ",".join(map(str, value))
     return str(int(value) if isinstance(value, bool) else value)

@@ -17,6 +17,7 @@ from clinfer.compat.onnxruntime.providers import OPENCL, ProviderOptions, Provid
 from clinfer.compat.onnxruntime.trace import write_trace
 from clinfer.compat.onnxruntime.values import IOBinding, OrtValue
 from clinfer.compat.options import OWN_OPTIONS, session_options
+from clinfer.engine.dims import free_dims
 from clinfer.errors import Error, InputError, ModelError, OptionError
 from clinfer.formats import SharedModel
 from clinfer.session import Session
@@ -49,9 +50,9 @@ class InferenceSession:
         outline = description.read_outline(source)
         source = source if isinstance(source, bytes) else str(Path(source).absolute())
         self._model = SharedModel(functools.partial(load_leniently, source, data_folder(options)))
+        self._overrides = description.fix_extents(outline, options._extents_by_name, options._extents_by_denotation)
         self.set_providers(providers, provider_options)
 
-        description.fix_extents(outline, options._extents_by_name, options._extents_by_denotation)
         declared, self._outputs = description.node_args(outline)
         self._inputs = [declared.pop(info.name) for info in self._model.loaded().inputs]
         self._initializers = list(declared.values()) if outline.ir_version >= 4 else []
@@ -69,7 +70,10 @@ class InferenceSession:
             options = {**self._defaults, **session_options(requests.get(OPENCL, {}))}
             if self._options._entries.get("session.disable_cpu_ep_fallback") == "1":
                 options.setdefault("backends", ["fused"])
-            self._model.loaded()
+            model = self._model.loaded()
+            free = free_dims(model.inputs + model.optional_inputs)
+            if pins := {name: extent for name, extent in self._overrides.items() if name in free}:
+                options["dims"] = {**options.get("dims", {}), **pins}
             opener = SessionOpener(self._model, options, requests, max(int(self._options.intra_op_num_threads), 0))
             if probe.opencl_started():
                 self.clinfer_session = opener.open()
