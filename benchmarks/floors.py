@@ -8,8 +8,8 @@ from models import MODELS
 from report import print_table
 
 from clinfer.compiler.backends import parse_backends
+from clinfer.compiler.compiler import Compiler
 from clinfer.compiler.options import Options
-from clinfer.compiler.partition import partition
 from clinfer.formats import load_model
 from clinfer.kernels import Target
 
@@ -25,8 +25,10 @@ def main() -> None:
     for name in ("mobilenetv2", "resnet50", "vit", "minilm"):
         model = load_model(MODELS[name].path())
         for batch, precision in itertools.product((1, 32), FLOPS):
-            graph = model.start.trace(MODELS[name].feeds(batch)).graph
-            kernels = partition(graph, Options(parse_backends(["fused"]), precision == "fp16"), H100).each_kernel()
+            options = Options(parse_backends(["fused"]), precision == "fp16")
+            tracer = Compiler(options, None)
+            graph = tracer.compile(tracer.entry_point(model), MODELS[name].feeds(batch)).stage.graph
+            kernels = Compiler(options, H100).partition(graph).each_kernel()
             floors = {
                 "arithmetic": sum(each.flops for each in kernels) / FLOPS[precision],
                 "bytes": sum(each.traffic for each in kernels) / BYTES,

@@ -9,14 +9,15 @@ import pytest
 from checked.exact import ExactFixture
 from checked.index_cases import INDEX_CASES
 from checked.small_cases import SMALL, SWEPT
+from core.free_cases import ALL_FREE_CASES
+from core.harness import traced
+from core.test_random_shapes import check_on_device
 
 from clinfer import InputError
 from clinfer.compiler.passes import winograd
 from clinfer.diagnosis.cases import REPRESENTATIVE
 from clinfer.diagnosis.fixture import Configuration, WrongResult, wandering
 from clinfer.diagnosis.free_extents import FreeCase
-from clinfer.diagnosis.series import FREE_CASES
-from clinfer.formats import load_model
 from clinfer.kernels import FAMILIES
 from clinfer.opencl import Context
 
@@ -88,23 +89,31 @@ def test_every_value_of_every_field(fixture, name):
 
 
 @every_configuration
-@pytest.mark.parametrize("name", FREE_CASES)
+@pytest.mark.parametrize("name", ALL_FREE_CASES)
 def test_changing_shapes(fixture, name):
-    case = FreeCase(FREE_CASES[name], fixture.half)
-    fixture.check_shapes(case, case.shapes(3, (1, 2, 3, 5, 7)), TOLERANCE)
+    """Single precision takes the default schedules, and half precision others."""
+    case = FreeCase(ALL_FREE_CASES[name], fixture.half, classes=True)
+    shapes = [(3,) * case.rank, *case.shapes(2, (1, 1, 2, 3, 5), fixture.half)[1:], (1,) * (case.rank - 1) + (17,)]
+    fixture.check_shapes(case, shapes, TOLERANCE, wandering(len(name)) if fixture.half else None)
     assert any(each.code.sizes for each in fixture.launched)
+
+
+@every_configuration
+@pytest.mark.parametrize("turn", range(3))
+def test_random_models_at_changing_shapes(fixture, configuration, turn):
+    seed = 500 + 3 * CONFIGURATIONS.index(configuration) + turn
+    assert check_on_device(fixture, seed, 4, wandering(seed) if turn else None, edges=(0, 1, 1, 2, 3, 5, 9), most=3000)
 
 
 @pytest.mark.parametrize("configuration", CONFIGURATIONS[:2], ids=str)
 @pytest.mark.parametrize("name", INDEX_CASES)
 def test_wild_indices(fixture, name):
     case = INDEX_CASES[name]
-    stage = load_model(case.model).start.trace(case.feeds)
-    assert stage.rest is None
-    fixture.run(stage.graph, case.feeds)
+    graph = traced(case.model, case.feeds)
+    fixture.run(graph, case.feeds)
     for _, feeds in case.spoilt():
         with pytest.raises(InputError) if case.refused else nullcontext():
-            fixture.run(stage.graph, feeds)
+            fixture.run(graph, feeds)
 
 
 PLANTED = {

@@ -8,6 +8,7 @@ from clinfer.compiler.compiler import Compiler
 from clinfer.compiler.options import Options
 from clinfer.diagnosis.fixture import Configuration, Fixture
 from clinfer.diagnosis.graph_builder import GraphBuilder
+from clinfer.formats import load_model
 from clinfer.kernels import Target
 
 __all__ = ["CONFIGURATIONS", "SINGLE", "TARGETS", "Configuration", "Fixture", "GraphBuilder", "assert_close", "matrix"]
@@ -54,9 +55,25 @@ def compiler_for(target, half=False, backend="fused"):
     return Compiler(Options(parse_backends([backend]), half), target)
 
 
+def traced(model, feeds):
+    """The graph of a model that is one stage, with plain numbers for extents."""
+    compiler = compiler_for(None)
+    stage = compiler.compile(compiler.entry_point(load_model(model, None)), feeds).stage
+    assert stage.rest is None
+    return stage.graph
+
+
 def computations(graph, target, half=False):
     """Those of the graph's kernels, in order."""
     return [each.computation for each in compiler_for(target, half).partition(graph).each_kernel()]
+
+
+def assert_matches(got, wanted, tolerance, note=""):
+    """Each output, against the size of its largest element."""
+    for name, array in wanted.items():
+        assert (got[name].shape, got[name].dtype) == (array.shape, array.dtype), f"{note} {name}"
+        scale = max(np.abs(array[np.isfinite(array)]).max(initial=0), 1)
+        np.testing.assert_allclose(got[name], array, rtol=0, atol=tolerance * scale, err_msg=f"{note} {name}")
 
 
 def assert_close(got, wanted, tolerance, name=""):

@@ -1,15 +1,19 @@
 """Every shape gives right results, by one executable for each size class."""
 
 import gc
+import random
 
 import numpy as np
 import pytest
-from core.harness import assert_close, matrix
+from core.free_cases import ALL_FREE_CASES, MORE_FREE_CASES
+from core.harness import TARGETS, assert_close, compiler_for, matrix
 from core.onnx_builder import OnnxBuilder, oracle
 
 from clinfer import Session
+from clinfer.diagnosis.fixture import wandering
 from clinfer.diagnosis.free_extents import FreeCase
 from clinfer.diagnosis.series import FREE_CASES
+from clinfer.kernels import Target
 from clinfer.opencl import Buffer
 from clinfer.session import internals
 
@@ -64,11 +68,46 @@ def test_a_model_takes_one_executable_for_each_class(context, make):
         assert not any(each.executable.signature.pins for each in engine.runner.executors())
 
 
+def shapes_for(case, seed=0):
+    """Small ones, and then each extent in turn on both sides of the larger tiles."""
+    chance, shapes = random.Random(seed), [*case.shapes(6, seed=seed), (1,) * case.rank]
+    for axis in range(case.rank):
+        for edge in chance.sample((15, 16, 17, 31, 32, 63, 64, 65, 127, 128, 129, 257), 3):
+            shapes.append(tuple(edge if each == axis else chance.randint(1, 5) for each in range(case.rank)))
+    return shapes
+
+
 @matrix(FREE_CASES)
-def test_a_kernel_suits_shapes_unlike_its_first(fixture, case):
+def test_one_executable_suits_shapes_unlike_its_first(fixture, case):
     """What held by chance for the first shape, such as equal or even extents, must not be built in."""
     free = FreeCase(case, fixture.half)
-    fixture.check_shapes(free, free.shapes(8))
+    assert len(fixture.check_shapes(free, shapes_for(free))) == 1
+
+
+@matrix(MORE_FREE_CASES, quick=0, slow=1)
+def test_every_template_with_free_extents(fixture, case):
+    free = FreeCase(case, fixture.half)
+    assert len(fixture.check_shapes(free, shapes_for(free))) == 1
+
+
+@matrix(FREE_CASES, quick=0, slow=1)
+def test_other_schedules_with_free_extents(fixture, case):
+    free = FreeCase(case, fixture.half)
+    fixture.check_shapes(free, shapes_for(free, 1), choose=wandering(1))
+
+
+@pytest.mark.parametrize("target", [*TARGETS, Target("nvidia", 132, 512, 200 << 10, 4)], ids=lambda each: each.family)
+def test_only_the_size_classes_set_shapes_apart(target):
+    """No template or pass has a guard that ordinary shapes fall on both sides of."""
+    for number, (name, sized) in enumerate(ALL_FREE_CASES.items()):
+        case, compiler = FreeCase(sized, number % 2, classes=True), compiler_for(target, number % 2)
+        signatures = []
+        for shape in case.shapes(200, (1, 2, 3, 4, 7, 8, 16, 19, 33)):
+            values = {"extents": np.broadcast_to(False, shape)}
+            if not any(each.covers({"extents": shape}, 1) for each in signatures):
+                signatures.append(compiler.compile(case.entry, values).executable.signature)
+                assert not signatures[-1].pins, name
+        assert len(signatures) <= 4, name
 
 
 def test_executables_and_memory_stay_bounded(context):

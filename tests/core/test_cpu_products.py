@@ -150,5 +150,5 @@ def test_few_pixels_are_shared_out_by_channels(context_on):
         ]
 
     fixture = Fixture(context_on("cpu"), Configuration("cpu"))
-    fixture.target = dataclasses.replace(fixture.target, compute_units=4)
-    assert max(each.code.groups[0] for each in fixture.check(case).scheduled.values()) >= 4
+    fixture.target = dataclasses.replace(fixture.target, compute_units=4, chains=False)
+    assert max(each.code.groups for each in fixture.check(case).scheduled.values()) >= 4

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from core.harness import TARGETS, compiler_for, matrix
+from core.harness import TARGETS, assert_matches, compiler_for, matrix, traced
 from core.onnx_builder import oracle
 from core.random_graphs import random_model
 
@@ -14,19 +14,6 @@ from clinfer.executable import Formulas, Scratch
 from clinfer.executable.memory_plan import plan_scratch
 from clinfer.formats import load_model
 from clinfer.graph import evaluate
-
-
-def traced(model, feeds):
-    stage = load_model(model, None).start.trace(feeds)
-    assert stage.rest is None
-    return stage.graph
-
-
-def assert_matches(got, wanted, tolerance, note=""):
-    for name, array in wanted.items():
-        assert (got[name].shape, got[name].dtype) == (array.shape, array.dtype), f"{note} {name}"
-        scale = max(np.abs(array).max(initial=0), 1)
-        np.testing.assert_allclose(got[name], array, rtol=0, atol=tolerance * scale, err_msg=f"{note} {name}")
 
 
 @matrix({f"seed{seed}": seed for seed in range(12)}, quick=1, slow=1)

@@ -8,6 +8,7 @@ from diagnosis import faulty_driver
 
 from clinfer.diagnosis import selftest
 from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
+from clinfer.diagnosis.series import FREE_CASES
 
 
 def only(*parts):
@@ -30,6 +31,8 @@ def test_what_is_checked():
     assert set(usual) < set(full)
     assert len(set(map(str, full))) == len(full)
     assert {check.case for check in usual if check.family == "mobile"} > CASES.keys()
+    for family in families:
+        assert {check.case for check in usual if check.family == family} > {f"shapes_{name}" for name in FREE_CASES}
     for configuration in ((family, precision) for family in families for precision in ("fp32", "fp16")):
         assert {check.case for check in usual if check[:2] == configuration} >= {*REPRESENTATIVE, "network"}
         assert {check.case for check in full if check[:2] == configuration} > CASES.keys()
@@ -50,7 +53,7 @@ def test_a_sound_device_passes(cli, context_on, kind):
 
 
 @pytest.mark.slow
-def test_chains_and_varying_shapes(cli):
+def test_chains_and_changing_shapes(cli):
     report = json.loads(cli("selftest", "--json", *only("cpu/fp32/network", "desktop/fp16/shapes_softmax")).out)
     assert [each["status"] for each in report["outcomes"]] == ["passed", "passed"]
     assert report == saved()

@@ -6,12 +6,13 @@ from importlib import metadata
 
 import pytest
 from checked.test_under_oclgrind import templates
+from core.free_cases import ALL_FREE_CASES
 from core.harness import GraphBuilder, compiler_for
 
 from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
 from clinfer.diagnosis.fixture import wandering
 from clinfer.diagnosis.free_extents import FreeCase
-from clinfer.diagnosis.series import FREE_CASES, network
+from clinfer.diagnosis.series import network
 from clinfer.kernels import Target, generate
 from clinfer.kernels.chains import Link, PersistentKernel
 
@@ -69,10 +70,10 @@ def test_every_template(assemble, architecture):
     assert {"cp.async", "ldmatrix", "mma.sync", "shfl.sync"} <= set(re.findall(r"ldmatrix|\w+\.a?sync", ptx))
 
 
-@pytest.mark.parametrize("name", ["conv", "matmul", "attention"])
+@pytest.mark.parametrize("name", ["conv", "matmul", "attention", "self_attention"])
 def test_free_extents(assemble, name):
     for half in (False, True):
-        case = FreeCase(FREE_CASES[name], half)
+        case = FreeCase(ALL_FREE_CASES[name], half)
         compilation = compiler_for(TARGETS["sm_90"], half).compile(case.entry, case.at([4] * case.rank)[1])
         assert any(each.code.sizes for each in compilation.scheduled.values())
         for each in compilation.scheduled.values():

@@ -199,7 +199,7 @@ class Tracer:
                 patterns[name] = Pattern(expected(stage.expected[name]))
             elif name in tensors:
                 tensor = tensors[name]
-                holds_dims = tensor.op == "dims" and name not in arguments
+                holds_dims = tensor.op == "dims" and tensor.attrs["values"] and name not in arguments
                 patterns[name] = Pattern(
                     expected(tensor.shape), expected(tensor.attrs["values"]) if holds_dims else None
                 )

@@ -65,12 +65,17 @@ class Report:
 
 
 def checks_for(own_family: str, families: Sequence[str], full: bool) -> list[Check]:
-    """Every template of every family, in both precisions. Unless `full`, the other cases are for the device's own."""
+    """Every template of every family, in both precisions and with changing shapes.
+
+    Unless `full`, the other cases are for the device's own family alone.
+    """
     checks = []
     for family in sorted(families, key=lambda each: each != own_family):
-        further = [name for name in CASES if name not in REPRESENTATIVE] + [f"shapes_{name}" for name in FREE_CASES]
+        further = [name for name in CASES if name not in REPRESENTATIVE]
+        changing = [f"shapes_{name}" for name in FREE_CASES]
         for turn, precision in enumerate(PRECISIONS):
             checks += [Check(family, precision, name) for name in (*REPRESENTATIVE, "network")]
+            checks += [Check(family, precision, name) for name in (changing if full else changing[turn::2])]
             if full or family == own_family:
                 checks += [Check(family, precision, name) for name in (further if full else further[turn::2])]
             retuned = list(REPRESENTATIVE) if full or family == own_family else list(REPRESENTATIVE)[turn::2]

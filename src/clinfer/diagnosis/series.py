@@ -29,13 +29,23 @@ def _moves(n: Extent) -> Case:
     return build
 
 
+def _attention(n: Extent) -> Case:
+    def build(b: GraphBuilder) -> Tensor:
+        heads, queries, keys = n(), n(), n()
+        scores = b.mul(b.matmul(b.floats(heads, queries, 16), b.move_axis(b.floats(heads, keys, 16), 2, 1)), 0.25)
+        return b.matmul(b.softmax(b.add(scores, b.floats(queries, keys)), -1), b.floats(heads, keys, 16))
+
+    return build
+
+
 FREE_CASES: dict[str, Sized] = {
     "conv": lambda n: cases.conv((n(), n(), n(), 5), (3, 3), 12, stride=2),
     "matmul": lambda n: cases.matmul((batch := n(), n(), depth := n()), (batch, depth, n()), fed=True),
     "depthwise": lambda n: cases.conv((n(), n(), n(), 8), (3, 3), 8, groups=8),
-    "attention": lambda n: cases.attention((n(),), rows := n() + 1, keys := n(), 8, mask=(1, rows, keys)),
+    "attention": _attention,
     "softmax": lambda n: lambda b: b.softmax(b.floats(n(), n(), n()), 1),
     "norm": lambda n: lambda b: compose.standardize(b, b.floats(n(), n(), n()), [1, 2], 0.1),
     "moves": _moves,
     "sort": lambda n: lambda b: b.argsort(b.floats(n(), length := n()), 1, -(-length // 2), descending=True),
 }
+"""Between them, these reach every template."""

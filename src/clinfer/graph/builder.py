@@ -121,8 +121,10 @@ class Builder:
         return self._tensor_of(constant)
 
     def formulas(self, elements: Sequence[Any], shape: Shape, dtype: DTypeLike) -> Tensor:
-        """A small tensor whose elements are numbers, or formulas of free dimensions."""
+        """A small tensor of numbers, or of formulas of free dimensions. If empty, its shape may be free."""
         dtype = np.dtype(dtype)
+        if is_symbolic(shape) and not elements:
+            return Tensor("dims", (self.constant(0, dtype),), {"shape": shape, "values": ()}, shape, dtype, self.layers)
         if not is_symbolic(elements):
             return self.constant(np.array(elements, dtype).reshape(shape))
         if all(shape_arithmetic.holds_exactly(dtype, each) for each in dims_in(elements)):
@@ -166,7 +168,7 @@ class Builder:
         shape, dtype = OPERATORS[op].infer(*inputs, **attrs)
         checked_shape(shape)
         if 0 in shape:
-            return self.constant(np.empty(shape, dtype))
+            return self.formulas((), shape, dtype)
         constants = tuple(source.constant for source in inputs if source.constant is not None)
         if len(constants) < len(inputs) or OPERATORS[op].kind is Kind.CONTROL or is_symbolic((*attrs.values(),)):
             if op in INDEXED and (indices := inputs[1].constant):  # Kernels check only those that come from data.

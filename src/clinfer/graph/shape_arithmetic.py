@@ -71,7 +71,7 @@ def fold(op: str, inputs: Sequence[Tensor], attrs: Mapping[str, Any], shape: Sha
         places = [_placed(each, elements) for each in inputs]
         if OPERATORS[op].kind is Kind.MOVEMENT or op == "where" or (op, attrs.get("combiner")) == ("scatter", "last"):
             return _moved(op, inputs, attrs, places, elements)
-        if op == "reduce" and math.prod(shape) == 1:
+        if op == "reduce" and math.prod(shape) == 1 and elements:
             combine = functools.partial(_apply, _COMBINERS[attrs["combiner"]], {}, dtype, dtype)
             return [functools.reduce(combine, elements)]
         if op not in _FUNCTIONS:
@@ -85,7 +85,7 @@ def fold(op: str, inputs: Sequence[Tensor], attrs: Mapping[str, Any], shape: Sha
 def _placed(tensor: Tensor, elements: list[Any]) -> Array:
     """Appends the tensor's elements, and gives their places in its shape."""
     own = elements_of(tensor)
-    if own is None:
+    if own is None or is_symbolic(tensor.shape):
         raise _NoFormula
     elements += own
     return np.arange(len(elements) - len(own), len(elements)).reshape(tensor.shape)

@@ -176,7 +176,7 @@ class Executor:
 
     def _copied(self, output: Operand | Formulas) -> Array:
         if isinstance(output, Formulas):
-            return np.array([self.value(each) for each in output.elements], output.dtype).reshape(output.shape)
+            return np.array([self.value(each) for each in output.elements], output.dtype).reshape(self.shape(output))
         return np.array(self.read(output), order="C")
 
     def _out_of_range(self, number: int) -> InputError:

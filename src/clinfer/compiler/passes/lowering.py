@@ -17,6 +17,8 @@ def lower(graph: Graph) -> Graph:
 
     def replace(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | None:
         x = new[node.inputs[0]]
+        if node.op == "dims" and not node.attrs["values"]:
+            return b.constant(np.empty(node.shape, node.dtype))
         if node.op == "softmax":
             axes = [node.attrs["axis"]]
             powers = b.apply("exp", b.sub(x, b.reduce(x, "max", axes)))
@@ -26,8 +28,7 @@ def lower(graph: Graph) -> Graph:
             return None
         if node.op == "pow":
             return _power(b, x, number)
-        # A mean's divisor changes with the shape, and its kernel must not.
-        exact = abs(math.frexp(number)[0]) == 0.5 and x.op != "reduce"
+        exact = abs(math.frexp(number)[0]) == 0.5
         smooth = exact or (node in sole and sole[node].op in _SMOOTH)
         return b.mul(x, 1 / number) if smooth and node.dtype == np.float32 and 1e-30 < abs(number) < 1e30 else None
 

@@ -10,7 +10,7 @@ from clinfer.graph.operators import OPERATORS, Kind
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
 
-_GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "scan")
+_GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "scan", "dims")
 _TAMING = ("tanh", "sigmoid", "erf", "sin", "cos", "log", "log1p", "sign", "atan")
 _NEEDING_DIGITS = ("sin", "cos", "floor", "ceil", "round", "round_away", "mod", "fmod")
 
@@ -21,7 +21,7 @@ def fits_half(constant: Constant) -> bool:
 
 
 def beyond_half(graph: Graph, fits: Callable[[Constant], bool]) -> set[Tensor]:
-    """The tensors that may exceed half's range: sums, powers, masks and what follows from them."""
+    """The tensors that may exceed half's range: sums, powers, extents, masks and what follows from them."""
     large: set[Tensor] = set()
     for node in graph.nodes:
         if node.dtype == np.float32 and _may_be_large(node, large, fits):

@@ -47,7 +47,7 @@ def _cuts(node: Tensor) -> list[Cut]:
     if node.op == "conv":
         return [((None, last), last, node.shape[-1]), inner]
     batches: list[Cut] = [
-        ((axis if left.shape[axis] > 1 else None, axis if right.shape[axis] > 1 else None), axis, node.shape[axis])
+        ((axis if left.shape[axis] != 1 else None, axis if right.shape[axis] != 1 else None), axis, node.shape[axis])
         for axis in range(last - 1)
     ]
     return [*batches, ((last - 1, None), last - 1, node.shape[-2]), ((None, last), last, node.shape[-1]), inner]

@@ -55,7 +55,7 @@ def _one_hot(b: StageBuilder, node: Node, indices: Tensor, depth: Tensor, values
 
 def _top_k(b: StageBuilder, node: Node, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
     axis = node.get("axis", -1)
-    order = b.argsort(x, axis, node["k"] if k is None else b.value(k).item(), node.get("largest", 1))
+    order = b.argsort(x, axis, node["k"] if k is None else b.number(k), node.get("largest", 1))
     return b.gather_elements(x, order, axis), order
 
 
