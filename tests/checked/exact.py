@@ -35,6 +35,11 @@ def _without_assembly(source):
     return re.sub(r'__asm__\("vpmaddwd .*\*\)\((left \+ [^()]*)\).*;', product, source)
 
 
+def _without_frexp(source):
+    """Oclgrind's check for uninitialised values cannot follow its write to private memory."""
+    return re.sub(r"frexp\((\w+), &(\w+)\)", r"ldexp(\1, -(\2 = isfinite(\1) && \1 != 0 ? ilogb(\1) + 1 : 0))", source)
+
+
 def _without_swizzles(source):
     """Oclgrind takes the upper half of a wide vector for uninitialised, even in a kernel that only copies it."""
     source = re.sub(r"(const \w+) (\w+) = (\w+)\.lo;", r"\1 \2 = ((\1*)&\3)[0];", source)
@@ -59,7 +64,7 @@ class ExactFixture(Fixture):
         self.held = []
 
     def rewritten(self, source):
-        return _without_swizzles(_without_assembly(_with_single_arithmetic(source)))
+        return _without_swizzles(_without_assembly(_with_single_arithmetic(_without_frexp(source))))
 
     def _load(self, compilation):
         assert not compilation.refused
