@@ -88,8 +88,8 @@ def sparse_giant():
     return node("Constant", sparse_value=helper.make_sparse_tensor(*parts, [2**16, 2**17]))
 
 
-def loop(count, condition, step):
-    body = f"b (int64 i, bool c, float[1] v) => (bool d, float[1] w) {{ d = Identity(c) {step} }}"
+def loop(count, condition, step, going="Identity(c)"):
+    body = f"b (int64 i, bool c, float[1] v) => (bool d, float[1] w) {{ d = {going} {step} }}"
     return text(f"y = Loop({count}, {condition}, one) <body = {body}>", _LOOP_CONSTANTS)
 
 
@@ -97,12 +97,16 @@ _LOOP_CONSTANTS = "bool yes = {1}, float[1] one = {1}, int64 ages = {92233720368
 _INNER_LOOP = 'w = Loop(many, "", v) <body = n (int64 j, bool p, float[1] q) => (bool p, float[1] r) { r = Neg(q) }>'
 
 
-def recurrence(steps, layers=1):
-    chain = " ".join(
-        f"h{at} = RNN<hidden_size = 1>(s{at}, w, w) s{at + 1} = Reshape(h{at}, shape)" for at in range(layers)
-    )
+def recurrence(steps):
     stored = f"float[1, 1, 1] w = {{1}}, int64[3] shape = {{{steps}, 1, 1}}"
-    return text(f"s0 = Expand(x, shape) {chain} y = Identity(s{layers})", stored)
+    return text("s = Expand(x, shape) y = RNN<hidden_size = 1>(s, w, w)", stored)
+
+
+def many_operations():
+    """Each of 1,100 layers cuts its input into a thousand pieces."""
+    cuts = " ".join(f"p{at} = SplitToSequence(e) c{at} = SequenceAt(p{at}, first)" for at in range(1100))
+    total = f"y = Sum({', '.join(f'c{at}' for at in range(1100))})"
+    return text(f"e = Expand(x, n) {cuts} {total}", "int64[1] n = {1000}, int64 first = {0}")
 
 
 def layer(operator, *operands, settings=None, **fields):
@@ -199,7 +203,8 @@ CASES = {
     "padding of 2^32": (lambda: node("Conv", PIXEL, PIXEL, pads=[2**15] * 4, strides=[2**15] * 2), "padding"),
     "a million recurrent steps": (lambda: recurrence(10**6), "steps"),
     "Loop of 2^63 rounds": (lambda: loop("ages", '""', "w = Neg(v)"), "rounds"),
-    "Loop that changes nothing": (lambda: loop('""', "yes", "w = Abs(v)"), "never end"),
+    "Loop whose condition is passed on": (lambda: loop('""', "yes", "w = Neg(v)"), "never end"),
+    "Loop that changes nothing": (lambda: loop('""', "yes", "w = Abs(v)", "Equal(v, v)"), "never end"),
     "Loops of 99,000 rounds, nested": (lambda: loop("many", '""', _INNER_LOOP), "rounds"),
     "TFLite: a subgraph that calls itself": (lambda: (nested_composites(2, 1, 1), {}), "calls itself"),
     "TFLite: subgraphs 500 deep": (lambda: tflite_calls(500, 1, deepest_first=True), "nesting"),
@@ -219,11 +224,11 @@ CASES = {
     ),
 }
 COUNTED = {
-    "Loop that never ends": (lambda: loop('""', "yes", "w = Neg(v)"), "rounds"),
+    "Loop that never ends": (lambda: loop('""', "yes", "w = Neg(v)", "Equal(v, v)"), "rounds"),
     "TFLite: WHILE that never ends": (lambda: tflite_loop(-1, 0), "rounds"),
-    "30 recurrent layers of 16,384 steps": (lambda: recurrence(2**14, 30), "operations after unrolling"),
+    "a million operations": (many_operations, "operations in a graph"),
 }
-"""These show only by counting up to the limit, which takes seconds, and the last of them 1 GiB."""
+"""These show only by counting up to the limit, which takes seconds."""
 
 
 def refusal(name):

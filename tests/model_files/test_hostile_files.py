@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from model_files import long_graphs, planning
 from onnx_format.onnx_models import Fixed, floats, one_node, parsed
+from onnx_format.stage_driver import traced
 from tflite_format.oracle import Case, data, weights
 from tflite_format.writer import options
 
@@ -126,10 +127,10 @@ def test_a_file_is_not_resident_once_its_weights_have_been_used(format, tmp_path
         content, feeds = Case("FULLY_CONNECTED", [data(1, 512), weights(512, 512)], options("FullyConnected")).build()
     path = tmp_path / "model"
     path.write_bytes(content)
-    load_model(path).start.trace(feeds)  # Imports what it needs.
+    traced(load_model(path).start, feeds)  # Imports what it needs.
     tracemalloc.start()
     try:
-        (constant,) = (node.constant for node in load_model(path).start.trace(feeds).graph.nodes if node.constant)
+        (constant,) = (node.constant for node in traced(load_model(path).start, feeds).graph.nodes if node.constant)
         total = constant.array().sum()
         held, _ = tracemalloc.get_traced_memory()
     finally:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx_format.onnx_models import Fixed, check, compare, floats, integers, one_node, oracle, parsed
-from onnx_format.stage_driver import run_model
+from onnx_format.stage_driver import run_model, traced
 
 from clinfer.errors import InputError, ModelError
 from clinfer.formats import load_model
@@ -17,6 +17,12 @@ def host_nodes(model):
     return [(node.layer.operator, node.drives) for node in load_model(model.SerializeToString()).host_nodes]
 
 
+def contents_read(model, feeds):
+    read = set()
+    run_model(model.SerializeToString(), feeds, read=read)
+    return read
+
+
 def test_shape_arithmetic_folds_with_its_host_operators():
     model = parsed("""g (float[N, M] x) => (float[K] y) {
         shape = Shape(x)
@@ -27,21 +33,22 @@ def test_shape_arithmetic_folds_with_its_host_operators():
     }""")
     (stage,) = compare(model, {"x": X})
     assert [node.op for node in stage.graph.nodes] == ["input", "reshape"]
-    assert not stage.read
+    assert not contents_read(model, {"x": X})
     assert not host_nodes(model)
 
 
 def test_a_shape_that_is_an_input_is_read_and_a_computed_one_ends_the_stage():
-    (stage,) = compare(*one_node("Reshape", [X, np.array([2, 6])]))
-    assert stage.read == {"x1"}
+    model, feeds = one_node("Reshape", [X, np.array([2, 6])])
+    assert (len(compare(model, feeds)), contents_read(model, feeds)) == (1, {"x1"})
     model = parsed("""g (float[3, 4] x, int64[2] half) => (float[A, B] y, float[3, 4] early) {
         early = Relu(x)
         shape = Add(half, half)
         y = Reshape(early, shape)
     }""")
-    first, second = compare(model, {"x": X, "half": np.array([1, 3])})
-    assert (set(first.graph.outputs), first.read, first.host_step) == ({"early", "shape"}, set(), None)
-    assert second.read == {"shape"}
+    feeds = {"x": X, "half": np.array([1, 3])}
+    first, _ = compare(model, feeds)
+    assert (set(first.graph.outputs), first.host_step) == ({"early", "shape"}, None)
+    assert contents_read(model, feeds) == {"shape"}
 
 
 def test_constants_cross_a_cut_as_the_same_constants():
@@ -53,7 +60,7 @@ def test_constants_cross_a_cut_as_the_same_constants():
     model.graph.initializer.append(numpy_helper.from_array(floats(80, 64), "w"))
     compare(model, {"x": floats(2, 64)})
     start = load_model(model.SerializeToString()).start
-    first, again = (start.trace({"x": floats(rows, 64)}) for rows in (2, 5))
+    first, again = (traced(start, {"x": floats(rows, 64)}) for rows in (2, 5))
     assert (first.graph.outputs, first.host_layer.operator, first.fallback) == ({}, "NonZero", None)
     assert first.rest == again.rest
     assert hash(first.rest) == hash(again.rest)
@@ -64,7 +71,7 @@ def test_tracing_never_touches_large_weights(monkeypatch):
     model, feeds = one_node("Conv", [floats(1, 32, 5, 5), Fixed(floats(32, 32, 3, 3))])
     loaded = load_model(model.SerializeToString())
     monkeypatch.setattr("clinfer.graph.Constant.array", lambda self: pytest.fail("it read a weight"))
-    assert loaded.start.trace(feeds).graph.outputs["y0"].shape == (1, 32, 3, 3)
+    assert traced(loaded.start, feeds).graph.outputs["y0"].shape == (1, 32, 3, 3)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -111,8 +118,8 @@ def test_nested_loops_see_outer_values(count):
             going = Less(peak, limit)
         }>
     }""")
-    compare(model, {"x": X, "count": np.array(count)})
-    assert host_nodes(model) == [("Loop", True)] * 2
+    assert not any(stage.host_step for stage in compare(model, {"x": X, "count": np.array(count)}))
+    assert not host_nodes(model)
 
 
 def test_scan_axes_and_directions():
@@ -168,7 +175,7 @@ def test_fallbacks_are_told_from_driving():
     assert compare(model, feeds)[0].fallback
     model, feeds = one_node("Cast", [X], to=TensorProto.BFLOAT16)
     assert not host_nodes(model)
-    assert "bfloat16" in load_model(model.SerializeToString()).start.trace(feeds).fallback
+    assert "bfloat16" in traced(load_model(model.SerializeToString()).start, feeds).fallback
 
 
 def test_weights_of_narrow_types_fold():
@@ -208,8 +215,9 @@ def test_errors_name_the_layer():
 
 def test_coverage_says_how_each_operator_runs():
     coverage = dict(operator_coverage())
-    names = ["Conv", "com.microsoft.QGemm", "NegativeLogLikelihoodLoss", "Loop", "Det", "MaxRoiPool"]
-    assert [coverage[name] for name in names] == ["device", "device", "function", "driven", "host", "unsupported"]
+    names = ["Conv", "com.microsoft.QGemm", "NegativeLogLikelihoodLoss", "Loop", "Unique", "Det", "MaxRoiPool"]
+    handlings = ["device", "device", "function", "control", "driven", "host", "unsupported"]
+    assert [coverage[name] for name in names] == handlings
     assert set(coverage.values()) == set(HANDLINGS)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx_format.stage_driver import traced
 from tflite_format.oracle import Case, assert_same, data, given, litert
 from tflite_format.writer import ModelWriter, Type, options
 
@@ -68,12 +69,15 @@ def test_while_with_a_state_that_grows(run, start):
 
 
 def test_a_loop_that_cannot_end_is_an_error(run):
-    with pytest.raises(ModelError, match=r"WHILE.*never end"):
+    with pytest.raises(ModelError, match=r"WHILE.*(never end|the rounds of a loop)"):
         run(looping(increment=0, grows=False), {"count": np.array(0, np.int32), "rows": X})
 
 
 def test_the_host_drives_only_what_it_must():
-    assert [(node.layer.operator, node.drives) for node in load_model(branching()).host_nodes] == [("IF", True)]
+    assert not load_model(branching()).host_nodes
+    assert traced(load_model(branching()).start, {"x": X}).host_layer.operator == "IF"
+    feeds = {"count": np.array(0, np.int32), "rows": X}
+    assert [bool(traced(load_model(looping(grows=each)).start, feeds).host_step) for each in (0, 1)] == [False, True]
 
 
 def test_shape_arithmetic_folds():
@@ -83,8 +87,8 @@ def test_shape_arithmetic_folds():
     batch = graph.apply("GATHER", [graph.apply("SHAPE", [x], kind=np.int32), graph.constant(0)], kind=np.int32)
     shape = graph.apply("PACK", [batch, graph.constant(2), graph.constant(-1)], options("Pack"), np.int32)
     graph.output(graph.apply("RESHAPE", [x, shape], name="y"))
-    stage = load_model(model.bytes()).start.trace({"x": X})
-    assert (stage.rest, stage.read, stage.graph.outputs["y"].shape) == (None, frozenset(), (2, 2, 3))
+    stage = traced(load_model(model.bytes()).start, {"x": X}, read := set())
+    assert (stage.rest, read, stage.graph.outputs["y"].shape) == (None, set(), (2, 2, 3))
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -127,7 +131,7 @@ def test_a_composite_is_its_decomposition_wherever_it_is_used(run):
     graph.output(once, graph.apply("STABLEHLO_COMPOSITE", [once], settings))
     first = (X + 1) / (1 + np.exp(-X))
     assert_same(run(model.bytes(), {"x": X}), [first, (first + 1) / (1 + np.exp(-first))])
-    assert load_model(model.bytes()).start.trace({"x": X}).rest is None
+    assert traced(load_model(model.bytes()).start, {"x": X}).rest is None
 
 
 @pytest.mark.parametrize(("shape", "lengths"), [((3, 1, 25), [1, 32]), ((2, 3, 20), [4, 16])])

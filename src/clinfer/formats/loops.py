@@ -1,37 +1,40 @@
-"""Ends the loops that would not end by themselves."""
+"""What the formats' control flow shares: the way back from the device to the host, and the count of rounds there."""
 
-from __future__ import annotations
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from collections.abc import Sequence
-from typing import Any
+from clinfer.errors import Error, LimitError
+from clinfer.formats.model import NotComputedYet, Values
+from clinfer.graph import Builder
+from clinfer.graph.limits import Rounds
 
-from clinfer.formats.model import Values
-from clinfer.graph.limits import MAX_ROUNDS, RESHAPING_ROUND, within
+ROUNDS = ""
+"""The name of a loop's `Rounds` among its body's values. No tensor there has it."""
 
-_NAME = ""
-"""Of the count among a body's values. No tensor there has it."""
+log = logging.getLogger("clinfer")
 
 
-class Rounds:
-    """The count that a loop shares with all the loops inside it."""
+class NeedsHost(NotComputedYet):
+    """This loop or branch has no form on the device, so the host must drive it. The message says why."""
 
-    def __init__(self) -> None:
-        self._taken = 0
 
-    @classmethod
-    def among(cls, values: Values) -> Rounds:
-        """That of the loop whose body has these values, or a new one."""
-        rounds = values.get(_NAME)
-        return rounds if isinstance(rounds, Rounds) else cls()
+@contextmanager
+def on_device(b: Builder) -> Iterator[None]:
+    """Turns a failure to trace a loop or branch into NeedsHost. A fault in a body shows again if the host runs that."""
+    layers = b.layers
+    try:
+        with b.scope():
+            yield
+    except LimitError:
+        raise
+    except (NotComputedYet, Error) as error:
+        reason = str(error) or "a shape in it depends on data"
+        log.debug("%s cannot be traced for the device: %s", ", ".join(map(str, layers)), reason)
+        raise NeedsHost(reason) from error
 
-    def as_values(self) -> Values:
-        return {_NAME: self}
 
-    def take(self, count: int = 1) -> None:
-        self._taken += max(count, 0)
-        within(self._taken, MAX_ROUNDS, "the rounds of a loop")
-
-    def note_shapes(self, before: Sequence[Any], after: Sequence[Any]) -> None:
-        pairs = zip(before, after, strict=False)
-        if any(getattr(old, "shape", None) != getattr(new, "shape", None) for old, new in pairs):
-            self.take(RESHAPING_ROUND - 1)
+def rounds_among(values: Values) -> Rounds:
+    """That of the loop whose body has these values, or a new one."""
+    rounds = values.get(ROUNDS)
+    return rounds if isinstance(rounds, Rounds) else Rounds()

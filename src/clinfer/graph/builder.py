@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,7 @@ class Builder:
     def __init__(self) -> None:
         self._layers: tuple[Layer, ...] = ()
         self._made: dict[object, Tensor] = {}
+        self._scopes: list[set[Tensor]] = []
         self._budget = Budget()
 
     @property
@@ -96,8 +98,19 @@ class Builder:
         if guards := ACTIVE.get():
             guards.layers = layers
 
-    def made(self) -> set[Tensor]:
-        return set(self._made.values())
+    @contextmanager
+    def scope(self) -> Iterator[set[Tensor]]:
+        """Gives a set that holds, at the end, the tensors made meanwhile. They are not handed out again afterwards."""
+        layers, count, made = self.layers, len(self._made), set[Tensor]()
+        self._scopes.append(made)
+        try:
+            yield made
+        finally:
+            self.layers = layers
+            made.update(self._made.popitem()[1] for _ in range(len(self._made) - count))
+            self._scopes.pop()
+            if self._scopes:
+                self._scopes[-1].update(made)
 
     def input(self, shape: Iterable[int], dtype: DTypeLike) -> Tensor:
         return Tensor("input", (), {}, _ints(shape), np.dtype(dtype))

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from clinfer.graph.builder import Builder
+from clinfer.graph.builder import INDEXED, Builder
 from clinfer.graph.dims import same
+from clinfer.graph.limits import MAX_ROUNDS, within
 from clinfer.graph.operators.base import require
 from clinfer.graph.operators.control import row_length
 from clinfer.graph.tensor import Graph, Tensor, ancestry
@@ -26,34 +27,33 @@ def loop(
     The body may read any tensor. What in it depends on neither states nor steps is computed once, before the loop.
     If `conditional`, the first state is one bool that ends the loop when false; later steps of results are undefined.
     """
-    layers = b.layers
     require(all(each.shape[:1] == (count,) for each in scanned), "its scanned inputs are not all {} long", count)
     if same(count, 1) and not conditional:
-        once = body(list(states), [b.reshape(each, each.shape[1:]) for each in scanned])
-        b.layers = layers
+        with b.scope():
+            once = body(list(states), [b.reshape(each, each.shape[1:]) for each in scanned])
         return list(once[0]), [b.reshape(each, (1, *each.shape)) for each in once[1]]
     carried = [b.input(each.shape, each.dtype) if each.size else each for each in states]
     steps = [b.input(each.shape[1:], each.dtype) for each in scanned]
-    following, results = body(
-        list(carried), [each if each.size else b.full(each.shape, 0, each.dtype) for each in steps]
-    )
-    b.layers = layers
+    with b.scope() as made:
+        following, results = body(list(carried), [x if x.size else b.full(x.shape, 0, x.dtype) for x in steps])
     require(len(following) == len(states), "its body yields {} states, not {}", len(following), len(states))
     pairs = zip(states, following, strict=True)
     require(all(old.size or old.shape == new.shape for old, new in pairs), "a state of its loop changes shape")
-    last, stacked = list(states), [b.full((count, *each.shape), 0, each.dtype) for each in results]
+    # Only an empty result keeps these zeros.
+    last, stacked = list(states), [b.full((0 if x.size else count, *x.shape), 0, x.dtype) for x in results]
     kept = [at for at, each in enumerate(states) if each.size]
     filled = [at for at, each in enumerate(results) if each.size]
     if count == 0 or not (kept or filled):
         return last, stacked
 
     outputs = [*(following[at] for at in kept), *(results[at] for at in filled)]
-    nodes = ancestry(outputs)
-    used = [at for at, each in enumerate(steps) if each in set(nodes)]
+    nodes = dict.fromkeys(ancestry(outputs, made))
+    used = [at for at, each in enumerate(steps) if each in nodes]
     variables = [*(carried[at] for at in kept), *(steps[at] for at in used)]
     inside = set(variables)
     for node in nodes:
-        if not inside.isdisjoint(node.inputs):
+        may_fail = conditional and node in made and node.op in (*INDEXED, "loop", "branch")  # and may never run
+        if may_fail or not inside.isdisjoint(node.inputs):
             inside.add(node)
     captured = _captured([outputs], inside)
     operands = [*(states[at] for at in kept), *(_as_rows(b, scanned[at]) for at in used), *captured]
@@ -64,7 +64,7 @@ def loop(
         last[at] = b.node("result", [control], index=index)
     for index, at in enumerate(filled, len(kept)):
         rows = b.slice_axis(b.node("result", [control], index=index), 1, 0, results[at].size)
-        stacked[at] = b.reshape(rows, stacked[at].shape)
+        stacked[at] = b.reshape(rows, (count, *results[at].shape))
     return last, stacked
 
 
@@ -73,6 +73,7 @@ def recurrence_over(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The `loop` of a recurrent layer, over [steps, batch, …]. A state of one row serves the whole batch."""
     steps, batch = scanned[0].shape[:2]
+    within(steps, MAX_ROUNDS, "its steps")
     if batch == 1:  # A guard, for which a step's product is compiled for one row.
         batch = 1
     return loop(b, steps, [b.broadcast(each, (batch, each.shape[-1])) for each in states], scanned, body, backwards)
@@ -81,17 +82,21 @@ def recurrence_over(
 def branch(
     b: Builder, condition: Tensor, then: Callable[[], Sequence[Tensor]], otherwise: Callable[[], Sequence[Tensor]]
 ) -> list[Tensor]:
-    """What one of two bodies yields. Both must yield the same shapes and types, none of them empty."""
-    layers, before = b.layers, b.made()
-    sides = [list(then()), list(otherwise())]
-    b.layers = layers
-    require(len(sides[0]) == len(sides[1]), "its branches yield {} and {} results", *map(len, sides))
-    require(all(each.size for side in sides for each in side), "a branch yields an empty tensor")
-    inside = b.made() - before
-    captured = _captured(sides, inside)
-    bodies = tuple(_cut_out(captured, side, inside) for side in sides)
-    control = b.node("branch", [b.cast(b.reshape(condition, ()), bool), *captured], bodies=bodies)
-    return [b.node("result", [control], index=index) for index in range(len(sides[0]))]
+    """What one of two bodies yields. Both must yield the same shapes and types."""
+    with b.scope() as inside:
+        first, second = then(), otherwise()
+    kinds = [[(each.shape, each.dtype) for each in side] for side in (first, second)]
+    require(kinds[0] == kinds[1], "its branches yield {} and {}", first, second)
+    results = list(first)
+    differing = [at for at, each in enumerate(first) if each.size and each is not second[at]]
+    if differing:
+        sides = [[side[at] for at in differing] for side in (first, second)]
+        captured = _captured(sides, inside)
+        bodies = tuple(_cut_out(captured, side, inside) for side in sides)
+        control = b.node("branch", [b.cast(b.reshape(condition, ()), bool), *captured], bodies=bodies)
+        for index, at in enumerate(differing):
+            results[at] = b.node("result", [control], index=index)
+    return results
 
 
 def _as_rows(b: Builder, x: Tensor) -> Tensor:

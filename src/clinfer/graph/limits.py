@@ -21,9 +21,11 @@ MAX_REREAD = 2**26
 MAX_OPERATIONS = 1_000_000
 """In one graph, once layers are decomposed."""
 MAX_ROUNDS = 100_000
-"""Of a loop, with those of the loops inside it."""
+"""Of a loop or a recurrent layer, with those of the loops inside it."""
+ENDLESS = MAX_ROUNDS + 1
+"""The count of a loop that only its condition ends."""
 RESHAPING_ROUND = 10
-"""What a round counts as if the loop's state changes shape, since it then needs a new plan."""
+"""What a round counts as if the loop's state changes shape, since each round then costs more."""
 MAX_PARAMETER = 2**20
 """Elements in a tensor that stands for a shape, a list of axes or the like; also characters in a joined string."""
 MAX_TABLE = 2**26
@@ -59,6 +61,22 @@ def require_change(before: Sequence[Any], after: Sequence[Any]) -> None:
 
     if all(map(is_same, before, after)):
         raise ModelError("the loop would never end: its body changes nothing")
+
+
+class Rounds:
+    """The count that a loop shares with all the loops inside it."""
+
+    def __init__(self) -> None:
+        self._taken = 0
+
+    def take(self, count: int = 1) -> None:
+        self._taken += max(count, 0)
+        within(self._taken, MAX_ROUNDS, "the rounds of a loop")
+
+    def note_shapes(self, before: Sequence[Any], after: Sequence[Any]) -> None:
+        pairs = zip(before, after, strict=False)
+        if any(getattr(old, "shape", None) != getattr(new, "shape", None) for old, new in pairs):
+            self.take(RESHAPING_ROUND - 1)
 
 
 class Budget:

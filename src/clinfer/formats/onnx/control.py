@@ -1,4 +1,4 @@
-"""Loop, Scan and SequenceMap. The host counts the iterations, and the body runs like any other graph."""
+"""Loop, Scan and SequenceMap as the host drives them: it counts the rounds, and a body runs like any other graph."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clinfer.formats.loops import Rounds
 from clinfer.formats.model import TensorInfo
 from clinfer.formats.onnx.nodes import Block, Node, is_random
 from clinfer.graph import Array, Tensor
-from clinfer.graph.limits import MAX_ROUNDS, require_change
+from clinfer.graph.limits import MAX_ROUNDS, Rounds, require_change
 from clinfer.graph.operators.base import require
 
 

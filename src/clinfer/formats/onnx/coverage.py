@@ -6,6 +6,7 @@ import onnx
 
 from clinfer.formats.onnx.classical import CLASSICAL
 from clinfer.formats.onnx.converters import CONVERTERS
+from clinfer.formats.onnx.device_control import DEVICE_LOOPS
 from clinfer.formats.onnx.library import drives
 from clinfer.formats.onnx.nodes import Node, is_random, qualified
 from clinfer.formats.onnx.standard import evaluator, has_body
@@ -16,7 +17,8 @@ __all__ = ["HANDLINGS", "OperatorCoverage", "operator_coverage"]
 HANDLINGS = {
     "device": "converted into the graph's operators",
     "function": "expanded into the operators that the standard defines it by",
-    "driven": "control flow, or a result whose shape depends on data: the host's part, with bodies on the device",
+    "control": "a loop or branch on the device, unless its body needs the host or its shapes change",
+    "driven": "sequences, or a result whose shape depends on data: the host's part, with bodies on the device",
     "host": "computed with NumPy, most by onnx.reference, unless the back ends forbid that",
     "unsupported": "refused at load",
 }
@@ -33,7 +35,9 @@ def _handling(schema: onnx.defs.OpSchema) -> str:
     node = Node(Layer("", schema.name), schema.domain, schema.name, schema.since_version, (), ())
     if node.operator in CONVERTERS or node.operator == "Constant":
         return "device"
-    if drives(node) or node.operator == "If":
+    if node.operator in ("If", *DEVICE_LOOPS):
+        return "control"
+    if drives(node):
         return "driven"
     if has_body(schema) and not is_random(node):
         return "function"

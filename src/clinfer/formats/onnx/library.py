@@ -32,6 +32,7 @@ class Library:
         self._reader = reader
         self._lock = threading.Lock()
         self._bodies: dict[object, Block | None] = {}
+        self._trimmings: dict[Node, Block] = {}
         self._host_functions: dict[Node, Callable[..., list[Any]]] = {}
 
     def converter(self, node: Node) -> Converter | None:
@@ -55,6 +56,14 @@ class Library:
                 found = body_of(node, types)
                 self._bodies[node, types] = found and self._reader.expand(node, *found)
             return self._bodies[node, types]
+
+    def trimming(self, loop: Node, states: int) -> Block:
+        """Slices that give a loop's scan outputs from their whole buffers, once the count of rounds is known."""
+        names = list(filter(None, loop.outputs[states:]))
+        bounds = [f"{name} [{end}]" for name in names[:1] for end in ("start", "stop")]
+        nodes = [Node(loop.layer, "", "Slice", 13, (f"{name} [whole]", *bounds), (name,)) for name in names]
+        with self._lock:
+            return self._trimmings.setdefault(loop, Block(nodes))
 
     def host_function(self, node: Node) -> Callable[..., list[Any]]:
         if node.operator in HOST_OPERATORS:
@@ -103,20 +112,20 @@ class Library:
         """`fixed` gathers the values that are constant once shapes are known."""
         for node in block.nodes:
             folds = fixed.issuperset(node.reads) and not is_random(node) and node.operator not in LOOPS
+            inner = [each for body in node.bodies() for each in self._host_nodes(body, fixed)]
             if folds or node.operator in ("Shape", "Size"):
                 fixed.update(node.outputs)
-            elif node.operator == "If":
-                if not fixed.issuperset(node.inputs):
-                    yield HostNode(node.layer, "it branches on data", drives=True)
-            elif node.operator in LOOPS:
-                yield HostNode(node.layer, "it is control flow", drives=True)
+            elif node.operator == "SequenceMap" or (node.operator == "Scan" and node.version < 9):
+                yield HostNode(node.layer, "its sequences may differ in length", drives=True)
+            elif node.operator in ("If", *LOOPS):
+                if inner and (node.operator != "If" or not fixed.issuperset(node.inputs)):
+                    yield HostNode(node.layer, "a layer in its body needs the host", drives=True)
             elif self.converter(node) is None:
                 if drives(node):
                     yield HostNode(node.layer, "the shape of its result depends on data", drives=True)
                 elif is_random(node) or not self._has_body(node):
                     yield HostNode(node.layer, NO_CONVERTER)
-            for body in node.bodies():
-                yield from self._host_nodes(body, fixed)
+            yield from inner
             if node.bodies() and not folds:  # one branch alone may be constant
                 fixed.difference_update(node.outputs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.formats.loops import Rounds
+from clinfer.formats.loops import ROUNDS, NeedsHost, rounds_among
 from clinfer.formats.model import NotComputedYet, Placeholder, Run, Stage, Values
 from clinfer.formats.onnx.carried import Carried, fetch, key_of, names_in
 from clinfer.formats.onnx.control import LOOPS, Body, arguments_of
 from clinfer.formats.onnx.converters import TAKES_ANY_CONSTANT, TAKES_SEQUENCE
 from clinfer.formats.onnx.converters.base import HostOnly, StageBuilder
+from clinfer.formats.onnx.device_control import DEVICE_LOOPS, Scope, Traced, trace_if
 from clinfer.formats.onnx.fallback import fold, rehearse
 from clinfer.formats.onnx.host import expected_shapes
 from clinfer.formats.onnx.library import NO_CONVERTER, Library, drives
@@ -59,12 +61,15 @@ def _remainder(
 
 
 class _Tracer:
+    """One stage as it is traced: the tensor or sequence under each name so far."""
+
     def __init__(self, part: Remainder, values: Mapping[str, Any]) -> None:
         self.part, self.library = part, part.library
         self.given = {name: values[name] for name in part.needs if name in values}
         self.builder = StageBuilder(self.given)
         self.known: dict[str, Any] = {"": None}
         self.results: dict[str, Tensor] = {}
+        self._depth = 0
 
     def stage(self) -> Stage:
         frames = list(self.part.frames)
@@ -108,7 +113,13 @@ class _Tracer:
         operands = [known[name] if name in known else self._lookup(name) for name in node.inputs]
         if node.operator == "If":
             require(len(operands) == 1 and getattr(operands[0], "size", 0) == 1, "its condition must be one value")
-            return node.body("then_branch" if builder.value(operands[0]).item() else "else_branch")
+            try:
+                return node.body("then_branch" if builder.value(operands[0]).item() else "else_branch")
+            except NotComputedYet:  # If it cannot be a branch either, the stage ends, and the next one knows.
+                return self._adopt(node, trace_if(self._scope(), node, operands[0]))
+        if node.operator in DEVICE_LOOPS and all(map(_fits_device, operands)):
+            with contextlib.suppress(NeedsHost):
+                return self._adopt(node, DEVICE_LOOPS[node.operator](self._scope(), node, *operands))
         converter = self.library.converter(node)
         results: Any
         try:
@@ -136,6 +147,50 @@ class _Tracer:
             require(not any(node.outputs[1:]), "it has more than one output")
             known[node.outputs[0]] = results
         return None
+
+    def _scope(self) -> Scope:
+        return Scope(self.builder, self._inline, self._lookup, self._depth > 0)
+
+    def _inline(self, block: Block, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs of a body that runs on the device. Its names are forgotten afterwards."""
+        require(len(arguments) == len(block.inputs), "its body takes {} inputs", len(block.inputs))
+        count, layers, waiting = len(self.known), self.builder.layers, block.nodes[::-1]
+        self.known.update(zip((info.name for info in block.inputs), arguments, strict=True))
+        self._depth += 1
+        try:
+            while waiting:
+                node = waiting.pop()
+                try:
+                    inner = self._trace(node)
+                except NotComputedYet:
+                    raise
+                except HostOnly as reason:
+                    raise NeedsHost(f"{node.layer} needs the host: {reason}") from None
+                except Exception as error:
+                    raise explained(node, error) from error
+                waiting += inner.nodes[::-1] if inner else ()
+            results = [self._lookup(info.name) for info in block.outputs]
+        finally:
+            self._depth -= 1
+            self.builder.layers = layers
+            while len(self.known) > count:
+                self.known.popitem()
+        require(all(each and _fits_device(each) for each in results), "a device cannot hold what its body yields")
+        return results
+
+    def _adopt(self, node: Node, traced: Traced) -> Block | None:
+        """Names the results of control flow, or returns the block that cuts its scan outputs to length."""
+        count = len(traced.states)
+        require(not any(node.outputs[count + len(traced.scan_outputs) :]), "it has more outputs than its body")
+        names, results = [*node.outputs], [*traced.states, *traced.scan_outputs]
+        block = None if traced.rounds is None else self.library.trimming(node, count)
+        for cut in block.nodes if block else ():
+            assert traced.rounds
+            whole, start, stop = cut.inputs
+            names[names.index(cut.outputs[0])] = whole
+            self.known |= {start: self.builder.constant([0]), stop: self.builder.reshape(traced.rounds, (1,))}
+        self.known.update((name, result) for name, result in zip(names, results, strict=False) if name)
+        return block
 
     def _type(self, name: str) -> tuple[np.dtype[Any], int] | None:
         value = self._lookup(name)
@@ -217,8 +272,8 @@ class _Tracer:
         borrowed = [name for each in captured.values() for name in names_in(each)]
 
         def loop(values: Values, run: Run, arguments: list[Any]) -> list[Any]:
-            rounds = Rounds.among(values)
-            outer = {name: values[name] for name in borrowed} | rounds.as_values()
+            rounds = rounds_among(values)
+            outer = {name: values[name] for name in borrowed} | {ROUNDS: rounds}
 
             def iterate(state: Sequence[Any]) -> list[Any]:
                 require(len(state) == len(inputs), "its body takes {} inputs, not {}", len(inputs), len(state))
@@ -244,6 +299,10 @@ class _Tracer:
             values.update({name: copy.deepcopy(fetch(carried, values)) for name, carried in awkward.items()})
 
         return Stage(self._graph(), collect if awkward else None)
+
+
+def _fits_device(value: Any) -> bool:
+    return value is None or (isinstance(value, Tensor) and is_plain(value.dtype))
 
 
 def _is_flat(value: Any) -> bool:

@@ -2,11 +2,11 @@
 
 from clinfer.errors import UnsupportedError
 from clinfer.formats.files import Bytes
-from clinfer.formats.model import HostNode, Model, TensorInfo, unsupported_message
+from clinfer.formats.model import Model, TensorInfo, unsupported_message
 from clinfer.formats.tflite.program import Program, by_position
 from clinfer.formats.tflite.reader import read_entry
 from clinfer.formats.tflite.structure import Slot, Subgraph
-from clinfer.formats.tflite.support import HOST_REASONS, refusals
+from clinfer.formats.tflite.support import host_nodes, refusals
 
 __all__ = ["load_tflite"]
 
@@ -21,14 +21,13 @@ def load_tflite(data: Bytes, signature: str | None = None) -> Model:
     called: dict[Subgraph, Program] = {}
     called |= {subgraph: Program(by_position(subgraph), called) for subgraph in subgraphs[1:]}
     layers = tuple(operator.layer for subgraph in subgraphs for operator in subgraph.operators)
-    on_host = (layer for layer in layers if layer.operator in HOST_REASONS)
     return Model(
         format="tflite",
         inputs=tuple(_info(name, slot) for name, slot in entry.inputs.items()),
         outputs=tuple(_info(name, slot) for name, slot in entry.outputs.items()),
         start=Program(entry, called).start,
         layers=layers,
-        host_nodes=tuple(HostNode(layer, HOST_REASONS[layer.operator], drives=True) for layer in on_host),
+        host_nodes=tuple(host_nodes(subgraphs)),
     )
 
 

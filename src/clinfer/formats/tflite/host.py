@@ -1,15 +1,14 @@
-"""Operators that the host drives: control flow, and those whose results have a size that depends on data."""
+"""Operators that the host drives: results whose size depends on data, and control flow that the device cannot take."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from clinfer.formats.loops import Rounds
 from clinfer.formats.tflite.detection import detection_post_process, non_max_suppression
 from clinfer.formats.tflite.structure import Operator
 from clinfer.graph import Array
-from clinfer.graph.limits import require_change
+from clinfer.graph.limits import Rounds, require_change
 from clinfer.graph.operators.base import require
 
 Call = Callable[[Sequence[Array]], list[Array]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.formats.loops import Rounds
+from clinfer.formats.loops import ROUNDS, NeedsHost, rounds_among
 from clinfer.formats.model import NotComputedYet, Run, Stage, Values
 from clinfer.formats.stage_builder import StageBuilder
 from clinfer.formats.tflite.conversion import blaming, convert, folded
+from clinfer.formats.tflite.device_control import ControlTracer
 from clinfer.formats.tflite.host import CONTROL_FLOW, HOST_OPERATORS
 from clinfer.formats.tflite.node import Node
 from clinfer.formats.tflite.structure import Entry, Operator, Slot, Subgraph
 from clinfer.graph import Array, Graph, Tensor
+from clinfer.graph.limits import Rounds
 from clinfer.graph.operators.base import require
 
 
@@ -27,7 +30,8 @@ class Program:
     def __init__(self, entry: Entry, called: Mapping[Subgraph, Program]) -> None:
         self.entry = entry
         self.called = called
-        self.operators = folded(entry.subgraph).operators
+        self.subgraph = folded(entry.subgraph)
+        self.operators = self.subgraph.operators
         self.written_at = dict.fromkeys(entry.inputs.values(), -1)
         self.last_read: dict[Slot, int] = {}
         for place, operator in enumerate(self.operators):
@@ -55,7 +59,7 @@ class Program:
     def call(self, run: Run, rounds: Rounds, arguments: Sequence[Array]) -> list[Array]:
         given, declared = [each.dtype for each in arguments], [slot.dtype for slot in self.entry.inputs.values()]
         require(given == declared, "its subgraph takes {}, not {}", [*map(str, declared)], [*map(str, given)])
-        values = dict(zip(self.entry.inputs, arguments, strict=True)) | rounds.as_values()
+        values: Values = {**dict(zip(self.entry.inputs, arguments, strict=True)), ROUNDS: rounds}
         run(self.start, values)
         return [values[name] for name in self.entry.outputs]
 
@@ -64,7 +68,7 @@ class Program:
         arrays = [slot.constant.array() if slot.constant else values[self.names[slot]] for slot in slots]
         with blaming(operator.layer, arrays):
             if operator.layer.operator in CONTROL_FLOW:
-                rounds = Rounds.among(values)
+                rounds = rounds_among(values)
                 calls = (functools.partial(self.called[each].call, run, rounds) for each in operator.subgraphs)
                 results = CONTROL_FLOW[operator.layer.operator](*calls, arrays, rounds)
             else:
@@ -105,6 +109,10 @@ class Remainder:
         program, trace = self.program, _Trace(self._live, values)
         for place in range(self.start, len(program.operators)):
             operator = program.operators[place]
+            if operator.layer.operator in CONTROL_FLOW:
+                with contextlib.suppress(NeedsHost):
+                    trace.control(operator, program.called)
+                    continue
             if operator.layer.operator in HOST_OPERATORS or operator.layer.operator in CONTROL_FLOW:
                 step: Callable[[Values, Run], None] = functools.partial(program.host_step, operator)
                 rest = self._from(place + 1) if place + 1 < len(program.operators) or program.aliases else None
@@ -149,6 +157,10 @@ class _Trace:
 
     def convert(self, operator: Operator) -> None:
         self._tensors |= convert(Node(self._b, operator, self.tensor_of))
+
+    def control(self, operator: Operator, called: Mapping[Subgraph, Program]) -> None:
+        operands = [self.tensor_of(slot) for slot in operator.inputs if slot]
+        self._tensors |= ControlTracer(self._b, lambda each: called[each].subgraph).trace(operator, operands)
 
     def tensor_of(self, slot: Slot) -> Tensor:
         if slot not in self._tensors:

@@ -1,16 +1,19 @@
 """Which operators are accepted and where they run, and why the others are refused."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from clinfer.formats.model import HostNode
 from clinfer.formats.tflite.converters import CONVERTERS, TAKE_COMPLEX
 from clinfer.formats.tflite.host import CONTROL_FLOW, HOST_OPERATORS
 from clinfer.formats.tflite.structure import Operator, Subgraph
 from clinfer.graph import Layer
 
+_FROM_DATA = "how much it yields depends on the data"
 HOST_REASONS = {
-    **dict.fromkeys(CONTROL_FLOW, "control flow, whose subgraphs run on the device"),
-    **dict.fromkeys(HOST_OPERATORS, "how much it yields depends on the data"),
+    **dict.fromkeys(CONTROL_FLOW, "only if a subgraph needs the host, or its shapes change"),
+    **dict.fromkeys(HOST_OPERATORS, _FROM_DATA),
 }
 _LASTING_STATE = ("VAR_HANDLE", "READ_VARIABLE")
 
@@ -19,6 +22,19 @@ def operator_support() -> dict[str, str]:
     """Every operator that is accepted, and where it runs."""
     support = dict.fromkeys(CONVERTERS, "device") | {name: f"host: {why}" for name, why in HOST_REASONS.items()}
     return dict(sorted(support.items()))
+
+
+def host_nodes(subgraphs: Sequence[Subgraph]) -> Iterator[HostNode]:
+    """Shapes may yet leave more control flow to the host."""
+
+    @functools.cache
+    def needs_host(operator: Operator) -> bool:
+        inner = (each for subgraph in operator.subgraphs for each in subgraph.operators)
+        return operator.layer.operator in HOST_OPERATORS or any(map(needs_host, inner))
+
+    for operator in filter(needs_host, (each for subgraph in subgraphs for each in subgraph.operators)):
+        reason = "a layer in its subgraphs needs the host" if operator.subgraphs else _FROM_DATA
+        yield HostNode(operator.layer, reason, drives=True)
 
 
 def refusals(subgraph: Subgraph) -> Iterator[tuple[Layer, str]]:
