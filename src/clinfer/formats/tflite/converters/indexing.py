@@ -1,6 +1,7 @@
 """Operators that take their positions from data."""
 
 import math
+import operator
 
 import numpy as np
 
@@ -92,7 +93,7 @@ def _one_hot(node: Node) -> Tensor:
 def _dynamic_update_slice(node: Node) -> Tensor:
     """Each element chooses between its old value and the update. The start is moved so that the update fits."""
     b, x, update = node.b, node[0], node[1]
-    fits = x.rank == update.rank == node[2].size and all(map(int.__le__, update.shape, x.shape))
+    fits = x.rank == update.rank == node[2].size and all(map(operator.le, update.shape, x.shape))
     require(fits, "an update of shape {} does not fit shape {}", update.shape, x.shape)
     if not update.size:
         return x
