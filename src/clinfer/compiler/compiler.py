@@ -75,7 +75,9 @@ class Compiler:
 
     def entry_point(self, model: Model) -> EntryPoint:
         inputs = (*model.inputs, *model.optional_inputs)
-        return EntryPoint(model.start, {info.name: Pattern(info.shape or ()) for info in inputs}, is_first=True)
+        patterns = {info.name: Pattern(info.shape or ()) for info in inputs}
+        patterns |= {model.entropy: Pattern(None)} if model.entropy else {}
+        return EntryPoint(model.start, patterns, is_first=True)
 
     def compile(self, entry: EntryPoint, values: Mapping[str, Any], tune: Tune | None = None) -> Compilation:
         """For these values, and for all others that pass the guards. The arrays among them must be on the host."""

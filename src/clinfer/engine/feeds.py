@@ -1,5 +1,6 @@
 """Checks what a caller feeds a model against what the model declares."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,8 @@ def checked_feeds(model: Model, feeds: Mapping[str, Any]) -> Values:
         problems = [f"there is no input {name!r}" for name in feeds if name not in values]
         problems += [f"the input {name!r} is missing" for name in missing]
         raise InputError(f"{', '.join(problems)}; {_expected(model)}")
+    if model.entropy:
+        values[model.entropy] = np.frombuffer(os.urandom(8), np.uint32).copy()
     return values
 
 

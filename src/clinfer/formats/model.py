@@ -97,6 +97,8 @@ class Model:
     optional_inputs: tuple[TensorInfo, ...] = ()
     """Inputs that have a value in the file, which a caller may replace."""
     metadata: Mapping[str, str] = field(default_factory=dict)
+    entropy: str | None = None
+    """The name of two uint32 to draw for each run, from which its random operators make their numbers."""
 
 
 def unsupported_message(problems: Sequence[tuple[Layer, str]]) -> str:

@@ -20,6 +20,9 @@ class StageBuilder(Builder):
         self._values = values
         self._placeholders: dict[Tensor, Placeholder] = {}
 
+    def is_given(self, name: str) -> bool:
+        return name in self._values
+
     def named_input(self, name: str) -> Tensor:
         given: Placeholder = self._values[name]
         if given.holds_dims:

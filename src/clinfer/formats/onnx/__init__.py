@@ -6,6 +6,8 @@ from pathlib import Path
 from clinfer.errors import ModelError
 from clinfer.formats.files import Bytes
 from clinfer.formats.model import Model
+from clinfer.formats.onnx.converters.noise import ENTROPY
+from clinfer.formats.onnx.host_visits import with_fewer_visits
 from clinfer.formats.onnx.library import Library
 from clinfer.formats.onnx.reader import Reader
 from clinfer.formats.onnx.stages import Remainder
@@ -21,12 +23,13 @@ def load_onnx(data: Bytes, folder: Path | None) -> Model:
     file = Message(data)
     require(7 in file, "this is not an ONNX or TFLite model: it holds no graph")
     reader = Reader(file, folder)
-    main = reader.main(file.message(7))
+    main = with_fewer_visits(reader.main(file.message(7)))
     require(main.outputs, "the model has no outputs")
     inputs = tuple(info for info in main.inputs if info.name not in reader.constants)
     # Before IR version 4 every weight had to be listed as an input.
     optional = tuple(info for info in main.inputs if info.name in reader.constants and file.integer(1) >= 4)
-    names = tuple(info.name for info in (*inputs, *optional))
+    entropy = ENTROPY if ENTROPY in main.last_reads else None
+    names = (*(info.name for info in (*inputs, *optional)), *filter(None, [entropy]))
     library = Library(reader)
     return Model(
         format="onnx",
@@ -37,6 +40,7 @@ def load_onnx(data: Bytes, folder: Path | None) -> Model:
         host_nodes=library.survey(main),
         optional_inputs=optional,
         metadata=file.pairs(14),
+        entropy=entropy,
     )
 
 

@@ -11,7 +11,7 @@ from clinfer.graph import Array, Tensor
 from clinfer.graph.operators.base import require
 
 
-def _non_zero(node: Node, x: Array) -> list[Array]:
+def _non_zero(node: Node, x: Array, *earlier: Array) -> list[Array]:
     return [np.array(np.nonzero(np.atleast_1d(x)), np.int64)]
 
 

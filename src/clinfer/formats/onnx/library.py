@@ -11,6 +11,7 @@ from clinfer.formats.onnx.control import LOOPS
 from clinfer.formats.onnx.converters import CONVERTERS, NEWEST_OPSET
 from clinfer.formats.onnx.converters.base import Converter
 from clinfer.formats.onnx.host import HOST_OPERATORS, SEQUENCE_OPERATORS
+from clinfer.formats.onnx.host_visits import shortcut
 from clinfer.formats.onnx.nodes import Block, Node, is_random
 from clinfer.formats.onnx.reader import Reader
 from clinfer.formats.onnx.violations import explained
@@ -42,7 +43,7 @@ class Library:
             schema = schema_of(node)
             if schema is None or schema.since_version > NEWEST_OPSET:
                 return None
-        return CONVERTERS.get(node.operator)
+        return CONVERTERS.get(node.operator) or shortcut(node)
 
     def body(self, node: Node, types: tuple[tuple[DType, int] | None, ...]) -> Block | None:
         """The nodes that the standard defines this one by, for inputs of these types and ranks."""
