@@ -93,11 +93,25 @@ class Guards:
         if size.terms.get((), 0) % common or never_negative(size - 1) or never_negative(-1 - size):
             return False
         size = from_terms((monomial, count // common) for monomial, count in size.terms.items())
+        size = _without_positive_factors(size)
+        if not isinstance(size, Dim):
+            return False
         holds: bool = value_of(size, self.values) == 0
         self._guards[size, "==" if holds else "!="] = None
-        if holds:
+        if holds and (_solution(size) or not self._assume_divisible(size)):
             self._equalities.setdefault(size, self.layers)
         return holds
+
+    def _assume_divisible(self, size: Dim) -> bool:
+        """Cutting a picture into blocks equates two products. What makes them equal is that each quotient is exact."""
+        atoms = sorted({atom for monomial in size.terms for atom in monomial})
+        rests = (each.quotient[0] - each.quotient[1] * from_terms([((each,), 1)]) for each in atoms if each.quotient)
+        exact = [
+            rest
+            for rest in (substituted(each, self.replacements) for each in rests)
+            if isinstance(rest, Dim) and _solution(rest) and value_of(rest, self.values) == 0
+        ]
+        return bool(exact) and all(map(self.is_zero, exact))
 
     def pinned(self, size: Dim) -> int:
         value: int = value_of(size, self.values)
@@ -129,6 +143,14 @@ class Guards:
         for each, value in self.replacements.items():
             if not each.quotient and not isinstance(value, Dim):
                 self.pins.setdefault(each.text, layers)
+
+
+def _without_positive_factors(size: int) -> int:
+    terms = terms_of(size)
+    for atom in next(iter(terms)):
+        if (atom.low or 0) > 0 and all(atom in monomial for monomial in terms):
+            return _without_positive_factors(size // from_terms([((atom,), 1)]))
+    return size
 
 
 def _as_bound(size: int) -> tuple[int, int]:
