@@ -97,8 +97,8 @@ class Case:
         first = next(each for each in self.operands if isinstance(each, Operand))
         return f"{self.operator}-{np.dtype(first.kind.dtype)}"
 
-    def build(self):
-        """The file, and inputs for it."""
+    def build(self, declared=None):
+        """The file, and inputs for it. `declared` has the inputs' shapes, with -1 for a free extent."""
         rng, model, feeds = np.random.default_rng(zlib.crc32(self.operator.encode())), ModelWriter(), {}
         graph = model.main
 
@@ -111,7 +111,7 @@ class Case:
                 return graph.constant(operand.array(rng), operand.kind)
             name = f"x{len(feeds)}"
             feeds[name] = operand.array(rng)
-            return graph.input(name, operand.shape, operand.kind)
+            return graph.input(name, declared[name] if declared else operand.shape, operand.kind)
 
         inputs = [tensor(operand) for operand in self.operands]
         results = [graph.tensor(kind, self.shape) for kind in self.results]

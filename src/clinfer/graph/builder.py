@@ -44,7 +44,7 @@ def _fixed(values: Iterable[int]) -> Shape:
     return tuple(map(int, _ints(values)))
 
 
-def _kept(cut: slice, extent: int) -> tuple[int, int, int]:
+def kept_by(cut: slice, extent: int) -> tuple[int, int, int]:
     """The start, step and count of a Python slice."""
     step = 1 if cut.step is None else int(cut.step)
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
@@ -261,7 +261,7 @@ class Builder:
     def slice(self, x: Tensor, cuts: Sequence[slice]) -> Tensor:
         """One Python slice for each of the leading axes, with Python's meaning."""
         require(len(cuts) <= x.rank and all(cut.step != 0 for cut in cuts), "the slice does not fit {}", x.shape)
-        kept = [_kept(cuts[axis], n) if axis < len(cuts) else (0, 1, n) for axis, n in enumerate(x.shape)]
+        kept = [kept_by(cuts[axis], n) if axis < len(cuts) else (0, 1, n) for axis, n in enumerate(x.shape)]
         starts, steps, shape = (tuple(each[part] for each in kept) for part in range(3))
         if same((shape, starts), (x.shape, (0,) * x.rank)):
             return x

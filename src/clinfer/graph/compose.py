@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from clinfer.graph.builder import Builder, normal_axis
-from clinfer.graph.dims import whole
+from clinfer.graph.dims import is_symbolic, same, whole
 from clinfer.graph.operators.base import replaced, require
-from clinfer.graph.tensor import Tensor
+from clinfer.graph.tensor import DType, Tensor
 
 
 def relu(b: Builder, x: Tensor) -> Tensor:
@@ -73,8 +73,22 @@ def running(b: Builder, x: Tensor, combiner: str, axis: int, exclusive: bool, re
     step = -1 if reverse else 1
     x = b.slice_axis(x, axis, None, None, step)
     if exclusive and x.size:
-        x = b.pad(x, [(1, -1) if each == axis else (0, 0) for each in range(x.rank)], int(combiner == "prod"))
+        longer = b.pad(x, [(int(each == axis), 0) for each in range(x.rank)], int(combiner == "prod"))
+        x = b.slice_axis(longer, axis, 0, -1)
     return b.slice_axis(b.scan(x, combiner, axis), axis, None, None, step)
+
+
+def are_whole(*numbers: float) -> bool:
+    return all(is_symbolic(each) or float(each).is_integer() for each in numbers)
+
+
+def counting(b: Builder, start: int, limit: int, step: int, dtype: DType) -> Tensor:
+    """Python's `range`, of whole numbers that may be formulas."""
+    start, limit, step = whole(start), whole(limit), whole(step)
+    require(step, "it cannot count by 0")
+    steps = b.cast(b.arange(max(-((start - limit) // step), 0)), dtype)
+    steps = steps if same(step, 1) else b.mul(steps, step)
+    return steps if same(start, 0) else b.add(steps, start)
 
 
 def insert_axis(b: Builder, x: Tensor, axis: int) -> Tensor:
@@ -127,7 +141,7 @@ def _flat_indices(b: Builder, indices: Tensor, extents: Sequence[int]) -> Tensor
     require(math.prod(extents) < 2**31, "axes of {} are beyond 32-bit indexing", extents)
     flat = b.full(indices.shape[:-1], 0, np.int32)
     for axis, extent in enumerate(extents):
-        table = b.mul(b.arange(extent), math.prod(extents[axis + 1 :]))
+        table = b.mul(b.arange(extent), b.scalar(math.prod(extents[axis + 1 :]), np.int32))
         term = b.gather(table, b.reshape(b.slice_axis(indices, -1, axis, axis + 1), flat.shape), 0)
         flat = b.add(flat, term) if axis else term
     return flat
@@ -139,7 +153,8 @@ def gather_nd(b: Builder, x: Tensor, indices: Tensor, batch_axes: int = 0) -> Te
     flat = _flat_indices(b, indices, x.shape[batch_axes:indexed])
     if batch_axes:
         require(math.prod(x.shape[:indexed]) < 2**31, "axes of {} are beyond 32-bit indexing", x.shape[:indexed])
-        starts = b.mul(b.arange(math.prod(x.shape[:batch_axes])), math.prod(x.shape[batch_axes:indexed]))
+        stride = b.scalar(math.prod(x.shape[batch_axes:indexed]), np.int32)
+        starts = b.mul(b.arange(math.prod(x.shape[:batch_axes])), stride)
         flat = b.add(flat, b.reshape(starts, x.shape[:batch_axes] + (1,) * (flat.rank - batch_axes)))
     return b.gather(b.reshape(x, (math.prod(x.shape[:indexed]), *x.shape[indexed:])), flat, 0)
 

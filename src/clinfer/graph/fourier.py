@@ -11,6 +11,7 @@ from clinfer.graph.tensor import Array, DType, Tensor
 def basis(b: Builder, given: int, parts: int, length: int, inverse: bool, onesided: bool, dtype: DType) -> Tensor:
     """The transform of each unit signal: [given × parts, results, parts of a result]."""
     require(length > 0 and parts in (1, 2), "it cannot transform {} numbers of {} parts", length, parts)
+    given, parts, length = int(given), int(parts), int(length)  # The matrix is made for one length.
     real = inverse and onesided
     count = length // 2 + 1 if onesided and not inverse else length
 

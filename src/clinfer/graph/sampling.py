@@ -43,10 +43,10 @@ def taps_around(
     for offset, weight in weights.items():
         index = b.add(first, offset) if offset else first
         if padding == "reflection":
-            period = max(2 * (extent - corners), 1)
+            period = b.apply("max", b.scalar(2 * (extent - corners), np.int32), 1)
             index = b.apply("mod", index, period)
-            index = b.apply("min", index, b.sub(period - (not corners), index))
-        inside = b.clip(index, 0, extent - 1)
+            index = b.apply("min", index, b.sub(b.sub(period, int(not corners)), index))
+        inside = b.clip(index, 0, b.scalar(extent - 1, np.int32))
         taps.append((inside, b.where(b.apply("equal", index, inside), weight, 0) if padding == "zeros" else weight))
     return taps
 
@@ -57,6 +57,6 @@ def weighted_corners(b: Builder, images: Tensor, image: Tensor, taps: Sequence[S
     for corner in itertools.product(*taps):
         row = image
         for (index, _), extent in zip(corner, images.shape[1:-1], strict=True):
-            row = b.add(b.mul(row, extent), index)
+            row = b.add(b.mul(row, b.scalar(extent, row.dtype)), index)
         weight = functools.reduce(b.mul, (weight for _, weight in corner))
         yield b.mul(b.gather(pixels, row, 0), b.cast(b.reshape(weight, (*weight.shape, 1)), pixels.dtype))

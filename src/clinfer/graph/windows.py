@@ -28,6 +28,12 @@ def _same_total(extent: int, size: int, stride: int, dilation: int) -> int:
     return missing * (missing // stride + 1) if reach else 0  # max(missing, 0), with no comparison to guard
 
 
+def seen_by(tap: Sequence[int], counts: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> list[slice]:
+    """What one place in a window sees along each padded axis, at all the window's positions."""
+    axes = zip(tap, counts, strides, dilations, strict=True)
+    return [slice(at * gap, at * gap + max((count - 1) * step + 1, 0), step) for at, count, step, gap in axes]
+
+
 def window_counts(
     b: Builder,
     extents: Sequence[int],

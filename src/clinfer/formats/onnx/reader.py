@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ModelError
+from clinfer.formats.onnx.converters.sampling import with_sample_counts
 from clinfer.formats.onnx.functions import Functions, domain_of
 from clinfer.formats.onnx.nodes import Block, Node
 from clinfer.formats.onnx.order import in_order
@@ -105,7 +106,7 @@ class Reader:
             for infos in (inputs, outputs)
         )
         results = [info.name for info in outputs]
-        nodes = in_order(self._nodes(messages, replace(context, scope=scope)), results)
+        nodes = in_order(list(with_sample_counts(self._nodes(messages, replace(context, scope=scope)))), results)
         own = {*local.values(), *(name for node in nodes for name in node.outputs)}
         read = dict.fromkeys([*(name for node in nodes for name in node.reads), *results])
         return Block(nodes, tuple(inputs), tuple(outputs), tuple(name for name in read if name not in own))

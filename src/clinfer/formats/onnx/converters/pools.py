@@ -11,7 +11,7 @@ from clinfer.formats.onnx.converters.windows import WindowAttributes, window_of
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor, compose
 from clinfer.graph.dims import is_symbolic
-from clinfer.graph.windows import average_pool
+from clinfer.graph.windows import average_pool, seen_by
 
 
 def _with_overhang(node: Node, window: WindowAttributes, extents: Sequence[int]) -> WindowAttributes:
@@ -40,23 +40,20 @@ def _max_pool(b: StageBuilder, node: Node, x: Tensor) -> tuple[Tensor, Tensor | 
     return y, _max_places(b, node, x, y, window) if node.wants(1) else None
 
 
-def _tap(window: WindowAttributes, tap: Sequence[int], counts: Sequence[int]) -> list[slice]:
-    """What one place in the window sees of the padded [batch, channels, *spatial], at all the window's positions."""
-    axes = zip(tap, window.dilations, window.strides, counts, strict=True)
-    return [slice(None)] * 2 + [slice(at * gap, at * gap + count * step, step) for at, gap, step, count in axes]
-
-
 def _max_places(b: StageBuilder, node: Node, x: Tensor, maxima: Tensor, window: WindowAttributes) -> Tensor:
     """Where in the flattened input each maximum first occurs."""
     order = range(2, x.rank) if node.get("storage_order") else range(x.rank - 1, 1, -1)
     places, stride = b.constant(0, np.int32), 1
     for axis in (*order, 1, 0):
-        places, stride = b.add(places, b.mul(b.arange(x.shape[axis], axis, x.rank), stride)), stride * x.shape[axis]
+        places, stride = (
+            b.add(places, b.mul(b.arange(x.shape[axis], axis, x.rank), b.scalar(stride, np.int32))),
+            stride * x.shape[axis],
+        )
     pads = [(0, 0), (0, 0), *window.pads]
     padded, places = b.pad(x, pads), b.pad(places, pads, -1)
     found = b.full(maxima.shape, -1, np.int32)
     for tap in itertools.product(*map(range, window.size)):
-        cuts = _tap(window, tap, maxima.shape[2:])
+        cuts = [slice(None)] * 2 + seen_by(tap, maxima.shape[2:], window.strides, window.dilations)
         is_first = b.apply("and", b.apply("less", found, 0), b.apply("equal", b.slice(padded, cuts), maxima))
         found = b.where(is_first, b.slice(places, cuts), found)
     return b.cast(found, np.int64)

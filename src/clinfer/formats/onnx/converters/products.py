@@ -4,13 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-
 from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor
 from clinfer.graph.limits import MAX_RANK, within
 from clinfer.graph.operators.base import require
+from clinfer.graph.operators.elementwise import broadcast_shape
 
 Labels = list[str]
 
@@ -70,7 +69,7 @@ def _contract(
     rows, columns = [label for label in left if label not in right], [label for label in right if label not in left]
     extents = dict(zip(left, x.shape, strict=True))
     for label, extent in zip(right, y.shape, strict=True):
-        extents[label] = np.broadcast_shapes(extents.get(label, 1), extent)[0]
+        extents[label] = broadcast_shape((extents.get(label, 1),), (extent,))[0]
     x = b.broadcast(x, [extents[label] if label in inner else n for label, n in zip(left, x.shape, strict=True)])
     y = b.broadcast(y, [extents[label] if label in inner else n for label, n in zip(right, y.shape, strict=True)])
     leading = [[label] for label in batch]

@@ -9,6 +9,7 @@ from clinfer.formats.onnx.converters.base import Converter, StageBuilder
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Tensor, compose
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.dims import same
 
 Reduction = Callable[[StageBuilder, Tensor, Sequence[int]], Tensor]
 
@@ -84,7 +85,7 @@ def _hardmax(b: StageBuilder, x: Tensor, axis: int) -> Tensor:
 def _along_axis(function: Callable[[StageBuilder, Tensor, int], Tensor]) -> Converter:
     def convert(b: StageBuilder, node: Node, x: Tensor) -> Tensor:
         axis = normal_axis(node.get("axis", -1 if node.version >= 13 else 1), x.rank)
-        if node.version >= 13 or math.prod(x.shape[axis + 1 :]) == 1:
+        if node.version >= 13 or same(math.prod(x.shape[axis + 1 :]), 1):
             return function(b, x, axis)
         # Until opset 13 the axis and all those after it counted as one.
         return b.reshape(function(b, b.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:]))), axis), x.shape)

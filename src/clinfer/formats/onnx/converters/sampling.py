@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from clinfer.graph.operators.base import require
 from clinfer.graph.sampling import taps_around, weighted_corners
 
 _MODES = {"linear": "linear", "bilinear": "linear", "nearest": "nearest", "cubic": "cubic", "bicubic": "cubic"}
+_COUNTS_ONLY = "counts only"
 
 
 def _component(b: StageBuilder, x: Tensor, at: int, axis: int = -1) -> Tensor:
@@ -28,28 +31,60 @@ def _grid_sample(b: StageBuilder, node: Node, x: Tensor, grid: Tensor) -> Tensor
     taps = []
     for axis, extent in enumerate(extents):
         shifted = b.add(_component(b, b.wide(grid), len(extents) - 1 - axis), 1)
-        places = b.mul(shifted, (extent - 1) / 2) if corners else b.mul(b.sub(b.mul(shifted, extent), 1), 0.5)
+        places = b.mul(b.mul(shifted, extent - 1) if corners else b.sub(b.mul(shifted, extent), 1), 0.5)
         taps.append(taps_around(b, places, extent, mode, padding, corners))
     weighted = weighted_corners(b, b.move_axis(b.wide(x), 1, -1), b.arange(x.shape[0], 0, x.rank - 1), taps)
     return b.move_axis(b.cast(functools.reduce(b.add, weighted), x.dtype), -1, 1)
 
 
-def _roi_align(b: StageBuilder, node: Node, x: Tensor, boxes: Tensor, image: Tensor) -> Tensor:
+def with_sample_counts(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Without a ratio, RoiAlign's largest box sets a shape. A node of its own makes that a dimension."""
+    for node in nodes:
+        if node.operator == "RoiAlign" and len(node.inputs) == 3 and _is_adaptive(node):
+            counts = f"{node.outputs} samples"
+            yield replace(node, outputs=(counts,), attrs={**node.attrs, _COUNTS_ONLY: 1})
+            node = replace(node, inputs=(*node.inputs, counts))
+        yield node
+
+
+def _is_adaptive(node: Node) -> bool:
+    ratio = node.get("sampling_ratio", 0)
+    return isinstance(ratio, int) and ratio <= 0
+
+
+def _bins(node: Node) -> list[int]:
+    bins = [node.get("output_height", 1), node.get("output_width", 1)]
+    require(min(bins) > 0, "its output must have a positive size")
+    return bins
+
+
+def _most_samples(b: StageBuilder, node: Node, boxes: Tensor) -> Tensor:
+    """Of any bin, down and across, with room for rounding."""
+    starts, ends = (b.slice_axis(b.wide(boxes), 1, first, stop, -1) for first, stop in ((1, None), (3, 1)))
+    largest = b.reduce(b.sub(ends, starts), "max", [0], keep=False)
+    pixels = b.mul(
+        largest, b.constant([1.001 * node.get("spatial_scale", 1.0) / n for n in _bins(node)], largest.dtype)
+    )
+    return b.add(b.cast(b.where(b.apply("less", 0, pixels), b.apply("min", pixels, 2**30), 0), np.int32), 1)
+
+
+def _roi_align(
+    b: StageBuilder, node: Node, x: Tensor, boxes: Tensor, image: Tensor, samples: Tensor | None = None
+) -> Tensor:
     """Samples are laid out as [box, bin row, bin column, sample row, sample column]."""
+    if _COUNTS_ONLY in node.attrs:
+        return _most_samples(b, node, boxes)
     usual = "half_pixel" if node.version >= 16 else "output_half_pixel"
     shift = node.choice("coordinate_transformation_mode", usual, {"half_pixel": 0.5, "output_half_pixel": 0})
     scale, ratio = node.get("spatial_scale", 1.0), node.get("sampling_ratio", 0)
     edges = b.sub(b.mul(b.wide(boxes), scale), shift)
     taps, counts = [], []
-    for axis, bins in enumerate([node.get("output_height", 1), node.get("output_width", 1)]):
-        require(bins > 0, "its output must have a positive size")
+    for axis, bins in enumerate(_bins(node)):
         start, end = (b.along(_component(b, edges, at - axis), 0, 5) for at in (1, 3))
         size = b.div(b.sub(end, start) if shift else b.apply("max", b.sub(end, start), 1), bins)
         count, most = b.constant(ratio, size.dtype), ratio
-        if ratio <= 0:  # each box has as many samples as its bins have pixels, so the largest box sets the shape
-            numbers = b.value(boxes).astype(np.float64)
-            largest = np.max(numbers[:, 3 - axis] - numbers[:, 1 - axis], initial=0) * scale / bins
-            count, most = b.apply("ceil", size), int(largest * 1.001) + 1
+        if samples is not None:  # Each box has as many samples as its bins have pixels.
+            count, most = b.apply("ceil", size), b.ints(samples)[axis]
         bin_, sample = (b.cast(b.arange(n, at + axis, 5), size.dtype) for n, at in ((bins, 1), (most, 3)))
         used, count = b.apply("less", sample, count), b.apply("max", count, 1)
         places = b.add(b.add(start, b.mul(bin_, size)), b.div(b.mul(b.add(sample, 0.5), size), count))
@@ -81,14 +116,17 @@ def _deform_conv(
     (batch, channels, *extents), groups = x.shape, node.get("offset_group", 1)
     window = window_of(node, extents, weights.shape[2:])
     counts = window.positions(extents)
+    require(list(offsets.shape[2:]) == counts, "offsets {} do not fit {} positions", offsets.shape, counts)
     shape = (batch, groups, math.prod(window.size), math.prod(counts))
     moves = b.reshape(b.wide(offsets), (*shape[:3], len(extents), shape[3]))
     limits.within(len(extents) * shape[2] * shape[3], limits.MAX_TABLE, "the places that it samples")
     taps = []
     for axis, extent in enumerate(extents):
-        within = np.indices(window.size)[axis].reshape(-1, 1) * window.dilations[axis]
-        regular = within + np.indices(counts)[axis].ravel() * window.strides[axis] - window.pads[axis][0]
-        taps.append(taps_around(b, b.add(_component(b, moves, axis, 3), b.constant(regular, moves.dtype)), extent))
+        inside = b.constant(np.indices(window.size)[axis].reshape(-1, 1) * window.dilations[axis], np.int32)
+        starts = b.mul(b.arange(counts[axis], axis, len(counts)), window.strides[axis])
+        starts = b.sub(b.reshape(b.broadcast(starts, counts), [shape[3]]), b.scalar(window.pads[axis][0], np.int32))
+        regular = b.cast(b.add(inside, starts), moves.dtype)
+        taps.append(taps_around(b, b.add(_component(b, moves, axis, 3), regular), extent))
     images = b.move_axis(b.reshape(x, (batch * groups, channels // groups, *extents)), 1, -1)
     seen = functools.reduce(
         b.add, weighted_corners(b, images, b.reshape(b.arange(batch * groups), (batch, groups, 1, 1)), taps)
@@ -109,9 +147,9 @@ def _affine_grid(b: StageBuilder, node: Node, theta: Tensor, size: Tensor) -> Te
     for axis, extent in enumerate(extents):
         steps = b.cast(b.arange(extent, axis + 1, rank + 2), np.float32)
         if node.get("align_corners"):
-            places = b.sub(b.mul(steps, 2 / max(extent - 1, 1)), 1)
+            places = b.sub(b.mul(steps, b.div(2, b.apply("max", b.scalar(extent - 1, np.float32), 1))), 1)
         else:
-            places = b.sub(b.mul(b.add(steps, 0.5), 2 / extent), 1)
+            places = b.sub(b.mul(b.add(steps, 0.5), b.div(2, b.scalar(extent, np.float32))), 1)
         column = b.reshape(_component(b, theta, rank - 1 - axis), (batch, *[1] * rank, rank))
         grid = b.add(grid, b.mul(b.cast(places, theta.dtype), column))
     return grid

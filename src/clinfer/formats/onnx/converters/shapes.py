@@ -8,7 +8,7 @@ from clinfer.formats.onnx.converters.base import Converter, StageBuilder, device
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import Constant, Tensor, compose
 from clinfer.graph.builder import normal_axis
-from clinfer.graph.dims import is_symbolic, same, whole
+from clinfer.graph.dims import is_symbolic
 from clinfer.graph.limits import MAX_RANK, within
 from clinfer.graph.operators.base import require
 from clinfer.graph.operators.elementwise import broadcast_shape
@@ -82,9 +82,15 @@ def _slice(
 
 def _split(b: StageBuilder, node: Node, x: Tensor, split: Tensor | None = None) -> tuple[Tensor, ...]:
     axis = normal_axis(node.get("axis", 0), x.rank)
-    size = -(-x.shape[axis] // len(node.outputs))
-    even = [min(size, max(x.shape[axis] - at * size, 0)) for at in range(len(node.outputs))]
-    return tuple(compose.pieces(b, x, axis, b.listed(node, "split", split) or even))
+    return tuple(compose.pieces(b, x, axis, b.listed(node, "split", split) or _even(x.shape[axis], len(node.outputs))))
+
+
+def _even(extent: int, count: int) -> list[int]:
+    """The last pieces are the short ones."""
+    size = -(-extent // count)
+    if extent >= size * (count - 1):
+        return [*[size] * (count - 1), extent - size * (count - 1)]
+    return [min(size, max(extent - at * size, 0)) for at in range(count)]
 
 
 def _pad(
@@ -109,7 +115,8 @@ def _center_crop_pad(b: StageBuilder, node: Node, x: Tensor, shape: Tensor) -> T
     pairs = [(0, 0)] * x.rank
     for axis, extent in zip(node.get("axes", range(x.rank)), _extents(b, shape), strict=True):
         change = extent - x.shape[axis]
-        pairs[axis] = int(change / 2), change - int(change / 2)
+        before = change // 2 if change >= 0 else -(-change // 2)
+        pairs[axis] = before, change - before
     return b.pad(x, pairs)
 
 
@@ -138,14 +145,8 @@ def _constant_of_shape(b: StageBuilder, node: Node, shape: Tensor) -> Tensor:
 def _range(b: StageBuilder, node: Node, *bounds: Tensor) -> Tensor:
     dtype = bounds[0].dtype
     start, limit, delta = (b.number(bound) for bound in bounds)
-    if is_symbolic((start, limit, delta)) and all(
-        float(each).is_integer() for each in (start, limit, delta) if not is_symbolic(each)
-    ):
-        start, limit, delta = whole(start), whole(limit), int(delta)
-        require(delta, "it cannot count by 0")
-        steps = b.cast(b.arange(max(-((start - limit) // delta), 0)), dtype)
-        steps = steps if delta == 1 else b.mul(steps, delta)
-        return steps if same(start, 0) else b.add(steps, start)
+    if is_symbolic((start, limit, delta)) and compose.are_whole(start, limit, delta):
+        return compose.counting(b, start, limit, delta, dtype)
     start, limit, delta = (b.value(bound).item() for bound in bounds)
     is_finite = all(map(math.isfinite, (start, limit, delta)))
     require(delta and is_finite, "it cannot count from {} to {} by {}", start, limit, delta)

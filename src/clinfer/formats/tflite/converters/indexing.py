@@ -9,6 +9,7 @@ from clinfer.formats.tflite.node import Converter, Node
 from clinfer.formats.tflite.quantization import along_axis
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.dims import same
 from clinfer.graph.operators.base import replaced, require
 
 
@@ -99,12 +100,13 @@ def _dynamic_update_slice(node: Node) -> Tensor:
         return x
     inside = b.constant(True)
     for axis, (extent, size) in enumerate(zip(x.shape, update.shape, strict=True)):
-        if size < extent:
-            start = b.cast(b.clip(b.gather(b.reshape(node[2], [-1]), b.constant(axis), 0), 0, extent - size), np.int32)
+        if not same(size, extent):
+            start = b.gather(b.reshape(node[2], [-1]), b.constant(axis), 0)
+            start = b.cast(b.clip(start, 0, b.scalar(extent - size, start.dtype)), np.int32)
             places = b.sub(b.arange(x.shape[axis], axis, x.rank), start)
-            nearest = b.clip(places, 0, size - 1)
+            nearest = b.clip(places, 0, b.scalar(size - 1, np.int32))
             inside = b.apply("and", inside, b.apply("equal", places, nearest))
-            update = b.gather(update, b.reshape(nearest, [extent]), axis) if size > 1 else update
+            update = update if same(size, 1) else b.gather(update, b.reshape(nearest, [extent]), axis)
     return b.where(inside, update, x)
 
 

@@ -9,7 +9,8 @@ from tflite import MirrorPadMode
 from clinfer.formats.tflite.activation import activate
 from clinfer.formats.tflite.node import Converter, Node
 from clinfer.graph import Builder, Tensor, compose
-from clinfer.graph.builder import normal_axis
+from clinfer.graph.builder import kept_by, normal_axis
+from clinfer.graph.dims import is_symbolic, same
 from clinfer.graph.limits import MAX_TABLE, within
 from clinfer.graph.operators.base import replaced, require
 from clinfer.graph.operators.elementwise import broadcast_shape
@@ -56,12 +57,12 @@ def _split_v(node: Node) -> list[Tensor]:
 def _slice(node: Node) -> Tensor:
     b, x, sizes = node.b, node[0], node.ints(2)
     require(node[1].size == len(sizes) == x.rank, "its start and size do not fit shape {}", x.shape)
-    if node[1].constant is None and min(sizes, default=0) >= 0:
+    if node[1].constant is None and node[1].op != "dims" and all(size >= 0 for size in sizes):
         # A start that comes from data leaves the shape known, so it need not come to the host.
         for axis, size in enumerate(node.shape(2)):
             start = b.gather(b.reshape(node[1], [-1]), b.constant(axis), 0)
             start = b.where(b.apply("less", start, 0), x.shape[axis], start)
-            if size != x.shape[axis]:
+            if not same(size, x.shape[axis]):
                 x = b.gather(x, b.add(start, b.cast(b.arange(size), start.dtype)), axis)
         return x
     starts = node.ints(1)
@@ -97,9 +98,9 @@ def _strided_slice(node: Node) -> Tensor:
             continue
         first = None if marked("Begin", place) else start
         if node.option("Offset"):
-            stop += range(extent)[first::step].start
+            stop += kept_by(slice(first, None, step), extent)[0]
         cuts.append(slice(first, None if marked("End", place) else stop, step))
-        shape.append(len(range(extent)[cuts[-1]]))
+        shape.append(kept_by(cuts[-1], extent)[2])
     return node.b.reshape(node.b.slice(x, cuts), (*shape, *x.shape[len(cuts) :]))
 
 
@@ -166,10 +167,17 @@ def _batch_to_space(node: Node) -> Tensor:
     split = b.reshape(x, (*block, batch, *extents, math.prod(rest)))
     moved = b.transpose(split, (count, *(n for axis in range(count) for n in (count + 1 + axis, axis)), -1))
     joined = b.reshape(moved, (batch, *map(math.prod, zip(extents, block, strict=True)), *rest))
-    return b.pad(joined, _around_spatial(x, [(-before, -after) for before, after in node.pairs(2)]))
+    crops = zip(_around_spatial(x, node.pairs(2)), joined.shape, strict=True)
+    cuts = [slice(before, extent - after) for (before, after), extent in crops]
+    require(all(cut.start <= cut.stop for cut in cuts), "it crops more than shape {}", joined.shape)
+    return b.slice(joined, cuts)
 
 
 def _range(node: Node) -> Tensor:
+    start, limit, step = (node.b.number(node[index]) for index in range(3))
+    if is_symbolic((start, limit, step)) and compose.are_whole(start, limit, step):
+        require(step and (limit >= start if step > 0 else limit <= start), "it cannot count to {} by {}", limit, step)
+        return compose.counting(node.b, start, limit, step, node[0].dtype)
     start, limit, step = (node.array(index).item() for index in range(3))
     require(step != 0 and (limit - start) / step >= 0, "it cannot count from {} to {} by {}", start, limit, step)
     count = math.ceil((limit - start) / step)

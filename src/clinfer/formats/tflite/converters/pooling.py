@@ -77,8 +77,7 @@ def _max_pool_with_argmax(node: Node) -> list[Tensor]:
     padded = b.pad(node[0], [(0, 0), *window.pads, (0, 0)], -np.inf)
     places = b.full(largest.shape, 0, np.int32)
     for place, tap in reversed(list(enumerate(_taps(window)))):
-        axes = zip(tap, largest.shape[1:3], window.strides, strict=True)
-        seen = b.slice(padded, [slice(None), *(slice(at, at + count * step, step) for at, count, step in axes)])
+        seen = b.slice(padded, [slice(None), *windows.seen_by(tap, largest.shape[1:3], window.strides, (1, 1))])
         places = b.where(b.apply("equal", seen, largest), place, places)
     places = b.cast(places, node.operator.outputs[1].dtype)
     return [finish(node, largest), b.add(places, 0.1) if places.dtype.kind == "f" else places]

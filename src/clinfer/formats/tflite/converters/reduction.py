@@ -9,6 +9,7 @@ from clinfer.formats.tflite.node import Converter, Node
 from clinfer.formats.tflite.quantization import fixed_point, multiply_fixed
 from clinfer.graph import Tensor, compose
 from clinfer.graph.builder import normal_axis
+from clinfer.graph.dims import is_symbolic
 from clinfer.graph.operators.base import require
 
 
@@ -29,8 +30,16 @@ def _quantized_sum(node: Node, divisor: int) -> Tensor:
     b = node.b
     total = b.reduce(node.steps(0), "sum", _axes(node), node.option("KeepDims"))
     multiplier, exponent = map(int, fixed_point(node.affine(0)[0] / node.affine(None)[0]))
-    shift = min(divisor.bit_length() - 1, 31 + exponent)
-    return finish_steps(node, multiply_fixed(b, total, (multiplier << shift) // divisor, exponent - shift))
+    if not is_symbolic(divisor):
+        shift = min(divisor.bit_length() - 1, 31 + exponent)
+        return finish_steps(node, multiply_fixed(b, total, (multiplier << shift) // divisor, exponent - shift))
+    count = b.scalar(divisor, np.int64)
+    passed = b.apply("less_equal", b.constant(2 ** np.arange(1, min(32 + exponent, 32)), np.int64), count)
+    bits = b.reduce(b.cast(passed, np.int32), "sum", [0], keep=False)
+    factor = b.cast(b.div(b.apply("shift_left", multiplier, b.cast(bits, np.int64)), count), np.int32)
+    total = b.mul(total, b.apply("shift_left", 1, b.apply("max", b.sub(exponent, bits), 0)))
+    product = b.apply("mul_high_rounded", total, factor)
+    return finish_steps(node, b.apply("shift_right_rounded", product, b.apply("max", b.sub(bits, exponent), 0)))
 
 
 def _sum(node: Node) -> Tensor:
