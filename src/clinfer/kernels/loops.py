@@ -1,5 +1,6 @@
 """Loops that several templates need."""
 
+import math
 from collections.abc import Callable
 
 from clinfer.kernels.index import LANE, Index, variable, vector
@@ -55,3 +56,16 @@ def sweep(
         parts.append(f"if ({count} % {lanes}) {{\n{scope}\n}}" if block else f"{{\n{scope}\n}}")
         start += width
     return "\n".join(parts)
+
+
+def sweep_between(
+    outer: Scope, first: str, end: str, extent: Size, unit: int, lanes: int, body: Callable[[Scope, Index], object]
+) -> str:
+    """`sweep` over a part of an extent that is known only when the kernel runs. Its ends count in `unit` elements."""
+    aligned = math.gcd(unit, lanes)
+    loops = [f"int at = ({first}) * {unit // aligned};"]
+    for width in sorted({lanes, aligned}, reverse=True):
+        scope, step = outer.inner(width), width // aligned
+        body(scope, variable("at", extent // aligned - step + 1) * aligned + variable(LANE, width))
+        loops.append(f"for (; at <= ({end}) * {unit // aligned} - {step}; at += {step}) {{\n{scope}\n}}")
+    return "\n".join(["{", *loops, "}"])

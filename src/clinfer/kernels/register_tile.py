@@ -79,18 +79,26 @@ class Walk(NamedTuple):
 
 
 def register_tile(
-    kernel: KernelWriter, scalar: str, tile: Tile, left: Walk, weights: Memory, prefetched: int = 0, taken: int = 1
+    kernel: KernelWriter,
+    scalar: str,
+    tile: Tile,
+    left: Walk,
+    weights: Memory,
+    prefetched: int = 0,
+    taken: int = 1,
+    paced: bool = False,
 ) -> str:
     """Defines a function that adds left × right to a tile, and gives its name.
 
     It is kept out of line, or the compiler would give its registers to the constants of the fused arithmetic around it.
-    At each k it prefetches `prefetched` more elements of the weights, from `ahead` on. Each lane takes `taken` k at
-    once, which then have 32 bits between them.
+    At each k it prefetches `prefetched` more elements of the weights, from `ahead` on; if `paced`, a last argument says
+    how many, up to that. Each lane takes `taken` k at once, which then have 32 bits between them.
     """
     (lanes, rows, vectors), kind = tile, vector_type(scalar, tile.lanes)
     layout = "_".join(map(str, (left.stride, left.step, *(number for loop in left.loops for number in loop))))
     spaces = "".join(f"{each.space[1:]}_{each.stored}" for each in (left.memory, weights))
-    name = f"tile_{rows}x{vectors}_{kind}{spaces}_by{layout}_{prefetched}_{taken}"
+    name = f"tile_{rows}x{vectors}_{kind}{spaces}_by{layout}_{prefetched}_{taken}{'_paced' * paced}"
+    pace = "pace" if paced else prefetched
 
     def each(statement: str) -> str:
         return f"{unrolled('i', rows)} {{\n{unrolled('j', vectors)} {statement}\n}}"
@@ -108,7 +116,7 @@ def register_tile(
         weight = weights._replace(name="right").load(place, lanes, aligned=True).converted(scalar).text
         product = f"total[i][j] += left[{at}] * weights[j];"
     prefetches = "\n".join(
-        f"__builtin_prefetch((const void*)(size_t)(right + ahead + k * {prefetched} + {line}), 0, 2);"
+        f"__builtin_prefetch((const void*)(size_t)(right + ahead + k * {pace} + {line}), 0, 2);"
         for line in range(0, prefetched * taken, CACHE_LINE // BYTES[weights.stored])
     )
     whole = 0 < count <= UNROLLED_STEPS * taken
@@ -131,7 +139,7 @@ def register_tile(
         {kernel.target.attributes}__attribute__((noinline))
         void {name}(
             {left.memory.space} const {left.memory.stored}* left, {weights.space} const {weights.stored}* right,
-            __local {scalar}* tile, int depth, int fresh, int ahead
+            __local {scalar}* tile, int depth, int fresh, int ahead{", int pace" * paced}
         ) {{
             {kind} total[{rows}][{vectors}] = {{0}};
             if (!fresh) {{

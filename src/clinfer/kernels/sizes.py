@@ -14,6 +14,7 @@ __all__ = [
     "blocks",
     "common_divisor",
     "divides",
+    "divides_by_formula",
     "is_fixed",
     "product",
     "surely_at_most",
@@ -45,6 +46,11 @@ def _factor(size: Size) -> int:
 
 def divides(divisor: Size, size: Size) -> bool:
     return _factor(size) % divisor == 0 if is_fixed(divisor) else exact_quotient(size, divisor) is not None
+
+
+def divides_by_formula(code: str) -> bool:
+    """Whether a kernel's text has a quotient or a remainder whose divisor is known only when it runs."""
+    return " / ⟦" in code or " % ⟦" in code
 
 
 def common_divisor(a: Size, b: Size) -> Size:

@@ -9,7 +9,7 @@ import numpy as np
 
 from clinfer.compiler.passes.rewrite import rewrite
 from clinfer.graph import Array, Builder, Graph, Tensor
-from clinfer.graph.dims import is_symbolic
+from clinfer.graph.dims import typical
 
 TILE, SPAN = 4, 6
 FEWEST_CHANNELS = 32
@@ -44,27 +44,29 @@ def _replace(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor |
     if not plain or weights.shape[:2] != (3, 3) or min(weights.shape[2:]) < FEWEST_CHANNELS:
         return None
     batch, height, width, filters = node.shape
-    if is_symbolic((height, width, x.shape[1:], node.attrs["pads"])) or min(height, width) < SMALLEST_SIDE:
+    if min(typical(height), typical(width)) < SMALLEST_SIDE:
         return None
     for_input, for_filter, for_output = _transforms()
-    down, across = -(-height // TILE), -(-width // TILE)
+    down, across = (height + TILE - 1) // TILE, (width + TILE - 1) // TILE
 
     for axis, tiles, (before, _) in zip((1, 2), (down, across), node.attrs["pads"], strict=True):
         taps, factors = _sparse(for_input)
-        places = taps[:, None] + TILE * np.arange(tiles)[:, None] - before
-        inside = (places >= 0) & (places < x.shape[axis])
-        places, factors = places.clip(0, x.shape[axis] - 1), factors[:, None] * inside
-        x = b.resample(x, places.reshape(SPAN * tiles, -1), factors.reshape(SPAN * tiles, -1), axis)
+        places = b.add(b.constant(taps[:, None], np.int32), b.sub(b.mul(b.arange(tiles, 1, 3), TILE), before))
+        held = b.apply("min", b.apply("max", places, 0), x.shape[axis] - 1)
+        shares = b.where(b.apply("equal", held, places), b.constant(factors[:, None], np.float32), 0)
+        x = b.resample(x, b.reshape(held, (SPAN * tiles, -1)), b.reshape(shares, (SPAN * tiles, -1)), axis)
     x = b.transpose(b.reshape(x, (batch, SPAN, down, SPAN, across, -1)), (1, 3, 0, 2, 4, 5))
     spread = b.matmul(b.constant(np.kron(for_filter, for_filter), np.float32), b.reshape(weights, (9, -1)))
     products = b.matmul(b.reshape(x, (SPAN**2, batch * down * across, -1)), b.reshape(spread, (SPAN**2, -1, filters)))
     y = b.transpose(b.reshape(products, (SPAN, SPAN, batch, down, across, filters)), (2, 3, 0, 4, 1, 5))
     y = b.reshape(y, (batch, down * SPAN, across * SPAN, filters))
 
-    for axis, extent in ((1, height), (2, width)):
+    for axis, extent, tiles in ((1, height, down), (2, width, across)):
         taps, factors = _sparse(for_output)
-        tile, within = np.divmod(np.arange(extent), TILE)
-        y = b.resample(y, taps[within] + SPAN * tile[:, None], factors[within], axis)
+        places = b.add(b.constant(taps, np.int32), b.mul(b.arange(tiles, 0, 3), SPAN))
+        shares = b.broadcast(b.constant(factors[None], np.float32), places.shape)
+        tables = (b.slice(b.reshape(each, (TILE * tiles, -1)), [slice(extent)]) for each in (places, shares))
+        y = b.resample(y, next(tables), next(tables), axis)
     return y
 
 

@@ -3,16 +3,16 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Index, variable
 from clinfer.kernels.loops import even_shares, share, sweep
 from clinfer.kernels.product import Product
-from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_tile, tiles_for
+from clinfer.kernels.register_tile import CACHE_LINE, RegisterTiled, Tile, Walk, register_tile, tiles_for
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.sizes import blocks, divides, is_fixed, surely_at_most, widest
+from clinfer.kernels.sizes import blocks, divides, is_fixed, typical, widest
 from clinfer.kernels.values import BYTES, Memory
 from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
@@ -20,12 +20,18 @@ from clinfer.targets.target import Target
 PREFETCHED_ELEMENTS = 1 << 16
 CACHED_WEIGHT_BYTES = 256 << 10
 """Weights up to this size stay in cache while the rows stream past, which reads and writes memory in order."""
+FEW_ROWS = 256
+"""Where a free count of rows is typically up to this, each shorter tile is worth compiling."""
 
 
 @dataclass(frozen=True)
 class Blocked(RegisterTiled):
     """The register tile is `rows` × `vectors` of `lanes`. A work-item takes `tiles` of them down by `panels` across,
-    and at most `depth` of the sum at a time."""
+    and at most `depth` of the sum at a time.
+
+    A free count of rows is dealt out evenly when the kernel runs, at most `tiles` to a work-item, and shorter tiles
+    make it come out exactly.
+    """
 
     name = "blocked"
     tiles: int
@@ -93,7 +99,16 @@ class _BlockedKernel:
         self.row_blocks, self.column_blocks = blocks(product.rows, self.height), blocks(product.columns, self.span)
         self.chunks = blocks(product.depth, self.chunk)
         self.batch = variable("batch", product.batch)
-        self.first_row = variable("row_block", self.row_blocks) * self.height
+        self.free = not is_fixed(product.rows)
+        if self.free:
+            across = product.batch * self.column_blocks
+            threads = kernel.target.compute_units
+            # Unless the columns keep the threads equally busy, the rows must.
+            unit = threads // math.gcd(threads, across) if is_fixed(across) and across < 4 * threads else 1
+            self.row_blocks = blocks(product.rows, self.height * unit) * unit
+            self.row = variable("(first_row + row)", product.rows)
+        else:
+            self.row = variable("row_block", self.row_blocks) * self.height + variable("row", self.height)
         self.first_k = variable("chunk", self.chunks) * self.chunk
         self.panel = variable("column_block", self.column_blocks) * schedule.panels + variable("panel", schedule.panels)
         together = product.together(schedule.lanes, kernel.target)
@@ -125,16 +140,34 @@ class _BlockedKernel:
         ):
             prefetched = -(-width // schedule.tiles)
             ahead = f"{product.depth * width} + top / {tall} * depth * {prefetched}"
+            if self.free:
+                prefetched = max(prefetched, min(width, CACHE_LINE // BYTES[weights.stored]))
+                ahead = f"{product.depth * width} + turn * depth * pace, pace"
         walk, copy, first, operand = self._left_in_place() or self._left_copied()
-        multiply = register_tile(kernel, product.scalar, schedule.tile, walk, weights, prefetched, self.together)
+        heights, paced = self._heights(), self.free and prefetched > 0
+        calls = []
+        for high in heights:
+            shape = schedule.tile._replace(rows=high)
+            multiply = register_tile(kernel, product.scalar, shape, walk, weights, prefetched, self.together, paced)
+            call = f"{multiply}({operand}, {weights.pointer(str(start))}, tile, depth, chunk == 0, {ahead});"
+            calls.append(call if high == heights[-1] else f"if (high == {high}) {call}")
+        filled = "high" if self.free else tall
         tile = f"""
             __local {product.scalar}* const tile = sums{"" if whole else f" + (panel * {self.height} + top) * {width}"};
-            {multiply}({operand}, {weights.pointer(str(start))}, tile, depth, chunk == 0, {ahead});
+            {(chr(10) + "else ").join(calls)}
             #pragma nounroll
-            for (int row = top; chunk == {self.chunks - 1} && row < top + {tall} && row < rows; row++) {{
+            for (int row = top; chunk == {self.chunks - 1} && row < top + {filled} && row < rows; row++) {{
                 {self._finish(first)}
             }}"""
         down = f"#pragma nounroll\nfor (int top = 0; top < rows; top += {tall}) {{"
+        if self.free:
+            # Several tiles that are a row short are faster than one that is very short.
+            short = f"rest < {tall} ? rest : {tall - 1}" if len(heights) == tall else f"rest < {tall} ? 1 : {tall}"
+            down = f"""
+                #pragma nounroll
+                for (int top = 0, turn = 0, high; top < rows; top += high, turn++) {{
+                    const int rest = rows - top;
+                    high = rest % {tall} ? ({short}) : {tall};"""
         across = f"""
             #pragma nounroll
             for (int panel = 0; panel * {width} < columns; panel++) {{
@@ -143,7 +176,8 @@ class _BlockedKernel:
         body = f"""
             const int item = get_group_id(0), batch = item / {self.row_blocks * self.column_blocks};
             {self._numbering()}
-            const int rows = {share(product.rows, self.height, "row_block")};
+            {self._rows()}
+            {f"const int pace = min(({width * tall} + rows - 1) / rows, {prefetched});" * paced}
             const int columns = {share(product.columns, self.span, "column_block")};
             for (int chunk = 0; chunk < {self.chunks}; chunk++) {{
                 const int depth = {share(product.depth, chunk, "chunk")};
@@ -154,6 +188,27 @@ class _BlockedKernel:
                 }}
             }}"""
         return kernel.finish(body, product.batch * self.row_blocks * self.column_blocks)
+
+    def _heights(self) -> list[int]:
+        """Of the tiles, falling."""
+        tall, rows = self.schedule.rows, self.product.rows
+        if not self.free or divides(tall, rows):
+            return [tall]
+        return list(range(tall, 0, -1)) if typical(rows) <= FEW_ROWS else [tall, 1]
+
+    def _rows(self) -> str:
+        """Declares how many rows the work-item has."""
+        tall, rows = self.schedule.rows, self.product.rows
+        if not self.free:
+            return f"const int rows = {share(rows, self.height, 'row_block')};"
+        first, end = (
+            f"(int)(({block} * {blocks(rows, tall)} + {self.row_blocks - 1}) / {self.row_blocks}) * {tall}"
+            for block in ("(long)row_block", "(row_block + 1L)")
+        )
+        return f"""
+            const int first_row = {first}, end_row = {end};
+            const int rows = (end_row < {rows} ? end_row : {rows}) - first_row;
+            if (rows <= 0) return;"""
 
     def _numbering(self) -> str:
         """Neighbouring work-items go to one thread. It keeps to its rows from layer to layer, since activations are
@@ -167,15 +222,17 @@ class _BlockedKernel:
     def _left_in_place(self) -> _Left | None:
         """None if it needs a copy. Rows that are a high power of two apart would fight over the same cache sets."""
         product, number, tall = self.product, self.product.left_in_memory(), self.schedule.rows
-        if number is None or not is_fixed(product.depth) or not surely_at_most(tall, product.rows):
+        if number is None or not is_fixed(product.depth) or (not self.free and product.rows < tall):
             return None
         source = self.kernel.input(number)
         aliases = product.depth * BYTES[source.stored] % 1024 == 0
         if source.stored != self.left.stored or aliases or product.depth % self.together:
             return None
         # The last tile overlaps the one before it, so as not to read past the end.
-        first = "top" if divides(tall, product.rows) else f"(top + {tall} > rows ? rows - {tall} : top)"
-        row = f"{self.batch * product.rows + self.first_row} + {first}"
+        exact = self.free or divides(tall, product.rows)
+        first = "top" if exact else f"(top + {tall} > rows ? rows - {tall} : top)"
+        first_row = "first_row" if self.free else self.row - variable("row", self.height)
+        row = f"{self.batch * product.rows} + {first_row} + {first}"
         return _Left(
             Walk(source, product.depth), "", first, source.pointer(f"({row}) * {product.depth} + {self.first_k}")
         )
@@ -185,7 +242,7 @@ class _BlockedKernel:
         self.kernel.share(self.left.stored, "left", self.height * stride)
         copy = f"""
             #pragma nounroll
-            for (int row = 0; row < (rows + {tall - 1}) / {tall} * {tall}; row++) {{
+            for (int row = 0; row < {"rows" if self.free else f"(rows + {tall - 1}) / {tall} * {tall}"}; row++) {{
                 {self._copy_left()}
                 {f"for (int k = depth; k % {self.together}; k++) left[row * {stride} + k] = 0;" * (self.together > 1)}
             }}"""
@@ -195,7 +252,7 @@ class _BlockedKernel:
         """The copy is where windows, padding, half precision and fused operators are dealt with, once a block."""
         product, outer, lanes, run = self.product, self.kernel.scope(), self.schedule.lanes, self.product.run
         line = variable("row", self.height)
-        row = outer.clamped(self.first_row + line, product.rows)
+        row = outer.clamped(self.row, product.rows)
 
         def copy(scope: Scope, k: Index, inside: bool = False) -> None:
             read = product.left_inside if inside else product.left
@@ -234,11 +291,11 @@ class _BlockedKernel:
             }}"""
 
     def _finish(self, first: str) -> str:
-        width, row = self.schedule.width, variable("row", self.height)
+        width = self.schedule.width
 
         def finish(scope: Scope, at: Index) -> None:
             total = scope.load(self.tile, variable(f"(row - {first})", self.schedule.rows) * width + at)
-            scope.finish(self.product.result(self.batch, self.first_row + row, self.panel * width + at), total)
+            scope.finish(self.product.result(self.batch, self.row, self.panel * width + at), total)
 
         return sweep(self.kernel.scope(), self.product.columns, self.schedule.lanes, finish, ("filled", width))
 
@@ -254,9 +311,12 @@ def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
     """The fields of the best blocking for each of the best register tiles, by a rough count of cycles."""
     product = Product(computation)
     batch, rows, columns, depth = product.typical_sizes()
+    free = not is_fixed(product.rows)
 
     def arithmetic(tile: Tile) -> float:
-        return -(-rows // tile.rows) * -(-columns // tile.width) * tile.step_cycles(target)
+        return (
+            (rows / tile.rows if free else -(-rows // tile.rows)) * -(-columns // tile.width) * tile.step_cycles(target)
+        )
 
     def cycles(each: Blocked) -> float:
         height, span = each.tiles * each.rows, each.panels * each.width
@@ -279,4 +339,14 @@ def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
             if fitting := next((each for each in blockings if each.fits_product(product, target)), None):
                 best.append(fitting)
                 break
-    return [tuple(vars(each).values()) for each in sorted(best, key=cycles)]
+
+    def with_room(each: Blocked) -> Blocked:
+        """A few rows more than is typical should not mean reading the weights twice."""
+        taller = replace(each, tiles=2 * each.tiles)
+        return (
+            taller
+            if free and rows <= each.tiles * each.rows < FEW_ROWS and taller.fits_product(product, target)
+            else each
+        )
+
+    return [tuple(vars(with_room(each)).values()) for each in sorted(best, key=cycles)]

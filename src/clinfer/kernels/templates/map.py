@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.index import unflatten, variable, vector
-from clinfer.kernels.loops import sweep
+from clinfer.kernels.index import ZERO, unflatten, variable, vector
+from clinfer.kernels.loops import sweep, sweep_between
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
-from clinfer.kernels.sizes import Size, blocks, divides, is_fixed, typical, widest
+from clinfer.kernels.sizes import Size, blocks, divides, divides_by_formula, is_fixed, product, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
 
@@ -56,6 +56,8 @@ class Map(Schedule):
         inner = innermost(shape)
         if self.run > 1 and is_fixed(inner) and self.lanes < inner <= self.run * self.lanes:
             return self._write_rows(kernel, inner)
+        if self.run > 1 and not is_fixed(inner) and self._divides_by_formulas(kernel):
+            return self._write_free_rows(kernel, inner)
         vectors, body = size // self.lanes, "const int item = get_global_id(0);"
         if vectors != 0:
             element = kernel.scope(self.lanes).finish(unflatten(vector("at", vectors, self.lanes), shape))
@@ -70,6 +72,30 @@ class Map(Schedule):
                     {kernel.scope().finish(unflatten(variable("at", size), shape))}
                 }}"""
         return kernel.finish(body, blocks(blocks(size, self.lanes), self.run * self.group), self.group)
+
+    def _divides_by_formulas(self, kernel: KernelWriter) -> bool:
+        """Whether finding an element's operands from its number takes a division that no compiler can spare."""
+        main = kernel.computation.main
+        element = kernel.scope(self.lanes).finish(
+            unflatten(vector("at", main.size // self.lanes, self.lanes), main.shape)
+        )
+        return divides_by_formula(str(element))
+
+    def _write_free_rows(self, kernel: KernelWriter, length: Size) -> KernelCode:
+        """A work-item's elements as parts of rows, which may be of any length."""
+        shape, size, taken = kernel.computation.main.shape, kernel.computation.main.size, self.run * self.lanes
+        axis = max(axis for axis, extent in enumerate(shape) if extent != 1)
+        row, after = unflatten(variable("row", product(shape[:axis])), shape[:axis]), (ZERO,) * (len(shape) - axis - 1)
+        elements = sweep_between(
+            kernel.scope(), "from", "to", length, 1, self.lanes, lambda scope, at: scope.finish((*row, at, *after))
+        )
+        body = f"""
+            const int first = get_global_id(0) * {taken}, end = min(first + {taken}, {size});
+            for (int row = first / {length}; row * {length} < end; row++) {{
+                const int from = max(first - row * {length}, 0), to = min(end - row * {length}, {length});
+                {elements}
+            }}"""
+        return kernel.finish(body, blocks(size, taken * self.group), self.group)
 
     def _write_rows(self, kernel: KernelWriter, length: int) -> KernelCode:
         """Whole rows at a time, so that all index arithmetic but the last axis's leaves the inner loop."""

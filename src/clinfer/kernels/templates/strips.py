@@ -2,18 +2,18 @@
 register tile reads each window where it lies."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.index import Index, unflatten, variable
-from clinfer.kernels.loops import even_shares, share, sweep
+from clinfer.kernels.index import Index, Position, unflatten, variable
+from clinfer.kernels.loops import even_shares, share, sweep, sweep_between
 from clinfer.kernels.product import Product
 from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_tile, tiles_for
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.sizes import is_fixed, typical, widest
-from clinfer.kernels.values import Memory
+from clinfer.kernels.sizes import blocks, is_fixed, typical, widest
+from clinfer.kernels.values import Memory, Value
 from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
 
@@ -21,51 +21,73 @@ NARROWEST = 5
 DEEPEST = 1200
 """Beyond this a panel of weights leaves the cache, and copying every window costs little beside the products."""
 STRIP_BYTES = 64 << 10
+STRETCH_LINES, LONGEST_STRETCH = 4, 256
+"""A line of free width is cut into stretches so short that the strip has room for this many lines of them."""
 
 
 class _Picture:
-    """The extents of a convolution, with the channels and filters of one group. Pairs are (down, across)."""
+    """The extents of a convolution, with the channels and filters of one group. Pairs are (down, across).
+
+    A convolution along one axis is a picture of one line. Unless the width is `free`, a strip has whole lines.
+    """
 
     def __init__(self, computation: Computation) -> None:
         step, (source, weights) = computation.main, computation.operands
         self.images, self.groups = step.shape[0], int(step.attr("groups"))
-        self.height, self.width = source.shape[1:3]
-        self.lines, self.pixels = step.shape[1:3]
+        self.axes = len(step.shape) - 2
+        self.height, self.width = (1, *source.shape[1:-1])[-2:]
+        self.lines, self.pixels = (1, *step.shape[1:-1])[-2:]
         self.channels, self.filters = (each.shape[-1] // self.groups for each in (source, step))
-        self.window = weights.shape[0], weights.shape[1]
-        self.strides: tuple[int, int] = step.attr("strides")
-        self.dilations: tuple[int, int] = step.attr("dilations")
-        self.top, self.left = (before for before, _ in step.attr("pads"))
+        self.window = (1, *weights.shape[:-2])[-2:]
+        self.strides: tuple[int, ...] = (1, *step.attr("strides"))[-2:]
+        self.dilations: tuple[int, ...] = (1, *step.attr("dilations"))[-2:]
+        self.top, self.left = (0, *(before for before, _ in step.attr("pads")))[-2:]
         self.depth = self.window[0] * self.window[1] * self.channels
-        self.padded_width = max(self.reach(1, self.pixels), self.left + self.width)
-        self.pitch = self.padded_width * self.channels
-        self.planar = source.op == "transpose" and source.attr("order")[-2] == 3
+        self.free = not is_fixed(self.width, self.pixels, self.left)
+        self.planar = source.op == "transpose" and source.attr("order")[-2] == self.axes + 1
         """Whether the source has its channels first. The strip then does too, line by line."""
 
     def reach(self, axis: int, places: int) -> int:
         return (places - 1) * self.strides[axis] + (self.window[axis] - 1) * self.dilations[axis] + 1
 
+    def stretch(self, tile_rows: int) -> int:
+        """The most pixels of a line that a work-item takes."""
+        if not self.free:
+            return self.pixels
+        room = STRIP_BYTES // (4 * self.channels * self.reach(0, min(typical(self.lines), STRETCH_LINES)))
+        pixels = min((room - self.reach(1, 1)) // self.strides[1], 2 * typical(self.pixels), LONGEST_STRETCH)
+        return max(pixels // tile_rows, 1) * tile_rows
+
+    def padded_width(self, tile_rows: int) -> int:
+        """Of the strip."""
+        reach = self.reach(1, self.stretch(tile_rows))
+        return reach if self.free else max(reach, self.left + self.width)
+
+    def pitch(self, tile_rows: int) -> int:
+        return self.padded_width(tile_rows) * self.channels
+
+    def position(self, image: Index, y: Index, x: Index, channel: Index) -> Position:
+        return (image, *(y, x)[-self.axes :], channel)
+
 
 def suits_strips(computation: Computation, target: Target) -> bool:
     step = computation.main
-    if step.op != "conv" or len(step.shape) != 4:
+    if step.op != "conv" or len(step.shape) not in (3, 4):
         return False
-    extents = (*step.shape[1:], *computation.operands[0].shape[1:], *(n for pair in step.attr("pads") for n in pair))
-    product = Product(computation)
-    if not product.packable or not is_fixed(*extents):
+    product, picture = Product(computation), _Picture(computation)
+    if not product.packable or (picture.axes == 1 and not picture.free):
         return False
-    picture = _Picture(computation)
     overlap = any(size > stride for size, stride in zip(picture.window, picture.strides, strict=True))
-    fits = picture.reach(0, 1) * picture.pitch * product.element_bytes + 8192 <= min(
-        target.local_memory, 4 * STRIP_BYTES
-    )
-    return overlap and fits and picture.pixels >= NARROWEST and 0 < picture.depth <= DEEPEST
+    if not overlap or typical(picture.pixels) < NARROWEST or not 0 < picture.depth <= DEEPEST:
+        return False
+    least = picture.reach(0, 1) * max(picture.pitch(rows) for rows in range(1, 17)) * product.element_bytes
+    return least + 8192 <= min(target.local_memory, 4 * STRIP_BYTES)
 
 
 @dataclass(frozen=True)
 class Strips(RegisterTiled):
-    """The register tile is `rows` pixels of one line × `vectors` of `lanes`. A work-item takes `lines` whole lines of
-    the result, by `panels` tiles across."""
+    """The register tile is `rows` pixels of one line × `vectors` of `lanes`. A work-item takes `lines` lines of the
+    result, by `panels` tiles across. It takes them whole, or a stretch of them if their width is free."""
 
     name = "strips"
     lines: int
@@ -77,7 +99,7 @@ class Strips(RegisterTiled):
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         picture = _Picture(computation)
-        return {"lines": even_shares(picture.lines), "panels": even_shares(-(-picture.filters // self.width))}
+        return {"lines": even_shares(typical(picture.lines)), "panels": even_shares(-(-picture.filters // self.width))}
 
     def alternatives(self, computation: Computation, target: Target) -> Iterator[Self]:
         yield from (type(self)(*fields) for fields in _ranked(computation, target))
@@ -87,26 +109,26 @@ class Strips(RegisterTiled):
         if not suits_strips(computation, target) or self.lanes not in (1, 2, 4, 8, 16):
             return False
         picture = _Picture(computation)
-        elements = picture.reach(0, self.lines) * picture.pitch + self.rows * self.width
+        elements = picture.reach(0, self.lines) * picture.pitch(self.rows) + self.rows * self.width
         small = elements * Product(computation).element_bytes + 1024 <= target.local_memory
-        return (
-            small and self.panels <= picture.filters and self.rows <= picture.pixels and self.rows * self.vectors <= 32
-        )
+        within = self.panels <= picture.filters and self.rows <= picture.stretch(self.rows)
+        return small and within and self.rows * self.vectors <= 32
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         picture, product, tile = _Picture(kernel.computation), Product(kernel.computation), self.tile
         together = product.together(self.lanes, kernel.target)
         picture.planar &= together == 1
         strip = Memory("strip", product.left_type(together), "__local")
-        walk = _walk(picture, strip)
+        walk, pitch = _walk(picture, strip, self.rows), picture.pitch(self.rows)
         product.pack(kernel, tile.width, together=together, run=walk.loops[-1][0])
         weights = kernel.input(product.step.inputs[1])
         multiply = register_tile(kernel, product.scalar, tile, walk, weights, taken=together)
-        kernel.share(strip.stored, strip.name, picture.reach(0, self.lines) * picture.pitch + together - 1)
+        kernel.share(strip.stored, strip.name, picture.reach(0, self.lines) * pitch + together - 1)
         kernel.share(product.scalar, "sums", tile.rows * tile.width)
 
         span = tile.width * self.panels
-        bands, column_blocks = -(-picture.lines // self.lines), -(-picture.filters // span)
+        bands, column_blocks = blocks(picture.lines, self.lines), -(-picture.filters // span)
+        stretches = blocks(picture.pixels, picture.stretch(self.rows)) if picture.free else 1
         image, first_line = variable("image", picture.images), variable("band", bands) * self.lines
         group = variable("group", picture.groups)
         panel = variable("column_block", column_blocks) * self.panels + variable("panel", self.panels)
@@ -118,16 +140,32 @@ class Strips(RegisterTiled):
             row = variable("(pixel - first)", tile.rows)
             total = scope.load(Memory("sums", product.scalar, "__local"), row * tile.width + at)
             column = group * picture.filters + panel * tile.width + at
-            scope.finish((image, first_line + variable("line", self.lines), pixel, column), total)
+            scope.finish(picture.position(image, first_line + variable("line", self.lines), pixel, column), total)
+
+        if picture.free:
+            # Stretches are of about one length. The last tile hangs over the end of the line, into zeros.
+            tiles = blocks(picture.pixels, tile.rows)
+            place = f"""
+                const int stretch = part % {stretches}, band = part / {stretches} % {bands};
+                const int image = part / {stretches * bands};
+                const int begin = (int)((long)stretch * {tiles} / {stretches}) * {tile.rows};
+                const int end = (int)((stretch + 1L) * {tiles} / {stretches}) * {tile.rows};
+                {_stretch_bounds(picture)}"""
+            begin, end, first, offset = "begin", "end", "x", "(first - begin)"
+            inside = f" && pixel < {picture.pixels}"
+        else:
+            # The last tile of a line overlaps the one before it.
+            place, last = f"const int band = part % {bands}, image = part / {bands};", picture.pixels - tile.rows
+            begin, end, first, offset, inside = "0", str(picture.pixels), f"x < {last} ? x : {last}", "first", ""
 
         body = f"""
             const int item = get_group_id(0), column_block = item % {column_blocks};
             const int group = item / {column_blocks} % {picture.groups}, part = item / {column_blocks * picture.groups};
-            const int band = part % {bands}, image = part / {bands};
+            {place}
             const int lines = {share(picture.lines, self.lines, "band")};
             const int columns = {share(picture.filters, span, "column_block")};
             const int copied = (lines - 1) * {picture.strides[0]} + {picture.reach(0, 1)};
-            {f"for (int k = 0; k < {overrun}; k++) strip[copied * {picture.pitch} + k] = 0;" * bool(overrun)}
+            {f"for (int k = 0; k < {overrun}; k++) strip[copied * {pitch} + k] = 0;" * bool(overrun)}
             #pragma nounroll
             for (int line = 0; line < copied; line++) {{
                 const int y = {first_line * picture.strides[0] - picture.top} + line;
@@ -139,61 +177,81 @@ class Strips(RegisterTiled):
                 #pragma nounroll
                 for (int line = 0; line < lines; line++) {{
                     #pragma nounroll
-                    for (int x = 0; x < {picture.pixels}; x += {tile.rows}) {{
-                        // The last tile of a line overlaps the one before it.
-                        const int first = x < {picture.pixels - tile.rows} ? x : {picture.pixels - tile.rows};
-                        const int corner = line * {picture.strides[0] * picture.pitch} + first * {walk.stride};
+                    for (int x = {begin}; x < {end}; x += {tile.rows}) {{
+                        const int first = {first};
+                        const int corner = line * {picture.strides[0] * pitch} + {offset} * {walk.stride};
                         {multiply}(strip + corner, {weights.pointer(str(start))}, sums, 0, 1, 0);
                         #pragma nounroll
-                        for (int pixel = x; pixel < first + {tile.rows}; pixel++) {{
+                        for (int pixel = x; pixel < first + {tile.rows}{inside}; pixel++) {{
                             {sweep(kernel.scope(), picture.filters, self.lanes, finish, ("filled", tile.width))}
                         }}
                     }}
                 }}
             }}"""
-        return kernel.finish(body, picture.images * bands * picture.groups * column_blocks)
+        return kernel.finish(body, picture.images * bands * stretches * picture.groups * column_blocks)
 
     def _copy_line(self, kernel: KernelWriter, picture: _Picture, strip: Memory, image: Index, group: Index) -> str:
         """Line `y` of the source, or padding, into `line` of the strip."""
         planes, unit = (picture.channels, 1) if picture.planar else (1, picture.channels)
         y, plane = variable("y", picture.height), variable("plane", planes)
-        start = variable("line", picture.reach(0, self.lines)) * picture.pitch + plane * picture.padded_width
-        first, end, length = (
-            each * unit for each in (picture.left, picture.left + picture.width, picture.padded_width)
-        )
-
+        padded = picture.padded_width(self.rows)
+        start = variable("line", picture.reach(0, self.lines)) * picture.pitch(self.rows) + plane * padded
         # Only where a line is whole in memory can a vector run on from one pixel into the next.
         whole = picture.planar or picture.groups == 1
         lanes = kernel.target.lanes if whole else widest(picture.channels, kernel.target.lanes)
+        zero = Product(kernel.computation).zero
+
+        def read(scope: Scope, at: Index) -> Value:
+            x, channel = (at, plane) if picture.planar else unflatten(at, (picture.width, picture.channels))
+            place = picture.position(image, y, x, group * picture.channels + channel)
+            return scope.read(kernel.computation.main.inputs[0], place)
+
+        def zeros(first: int | str, end: int | str) -> str:
+            def clear(skipped: int) -> Callable[[Scope, Index], None]:
+                return lambda scope, at: scope.store(strip, start + skipped + at, zero)
+
+            if isinstance(first, str) or isinstance(end, str):
+                return sweep_between(kernel.scope(), str(first), str(end), padded * unit, unit, self.lanes, clear(0))
+            return sweep(kernel.scope(), (end - first) * unit, self.lanes, clear(first * unit)) if end > first else ""
+
+        shift = (variable("(-origin)", padded) if picture.free else Index(picture.left)) * unit
 
         def copy(scope: Scope, at: Index) -> None:
-            x, channel = (at, plane) if picture.planar else unflatten(at, (picture.width, picture.channels))
-            place = (image, y, x, group * picture.channels + channel)
-            scope.store(strip, start + first + at, scope.read(kernel.computation.main.inputs[0], place))
+            scope.store(strip, start + shift + at, read(scope, at))
 
-        def zeros(first: int, end: int) -> str:
-            def clear(scope: Scope, at: Index) -> None:
-                scope.store(strip, start + first + at, Product(kernel.computation).zero)
-
-            return sweep(kernel.scope(), end - first, self.lanes, clear) if end > first else ""
-
+        if picture.free:
+            copying = sweep_between(
+                kernel.scope(), "origin + low", "origin + high", picture.width * unit, unit, lanes, copy
+            )
+        else:
+            copying = sweep(kernel.scope(), picture.width * unit, lanes, copy)
+        bounds: Sequence[int | str] = ("0", "low", "high", "needed")
+        first, low, high, end = bounds if picture.free else (0, picture.left, picture.left + picture.width, padded)
         return f"""
             for (int plane = 0; plane < {planes}; plane++) {{
                 if (y < 0 || y >= {picture.height}) {{
-                    {zeros(0, length)}
+                    {zeros(first, end)}
                     continue;
                 }}
-                {zeros(0, first)}
-                {sweep(kernel.scope(), end - first, lanes, copy)}
-                {zeros(end, length)}
+                {zeros(first, low)}
+                {copying}
+                {zeros(high, end)}
             }}"""
 
 
-def _walk(picture: _Picture, strip: Memory) -> Walk:
+def _stretch_bounds(picture: _Picture) -> str:
+    """Declares where in the source the strip starts, and which of its `needed` pixels are not padding."""
+    return f"""
+        const int origin = begin * {picture.strides[1]} - ({picture.left});
+        const int needed = (end - begin - 1) * {picture.strides[1]} + {picture.reach(1, 1)};
+        const int low = clamp(-origin, 0, needed), high = clamp({picture.width} - origin, low, needed);"""
+
+
+def _walk(picture: _Picture, strip: Memory, tile_rows: int) -> Walk:
     (tall, wide), (gap_down, gap), channels = picture.window, picture.dilations, picture.channels
-    down = (tall, gap_down * picture.pitch)
+    down = (tall, gap_down * picture.pitch(tile_rows))
     if picture.planar:
-        return Walk(strip, picture.strides[1], loops=(down, (wide, gap), (channels, picture.padded_width)))
+        return Walk(strip, picture.strides[1], loops=(down, (wide, gap), (channels, picture.padded_width(tile_rows))))
     along = ((wide * channels, 1),) if gap == 1 else ((wide, gap * channels), (channels, 1))
     return Walk(strip, picture.strides[1] * channels, loops=(down, *along))
 
@@ -202,23 +260,27 @@ def _walk(picture: _Picture, strip: Memory) -> Walk:
 def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
     """The fields of the best blocking for each of the best register tiles, by a rough count of cycles."""
     picture, element_bytes = _Picture(computation), Product(computation).element_bytes
+    lines, pixels = typical(picture.lines), typical(picture.pixels)
 
     def line_cycles(tile: Tile) -> float:
-        return -(-picture.pixels // tile.rows) * (picture.depth * tile.step_cycles(target) + 30)
+        tiles = pixels / tile.rows + 0.5 if picture.free else -(-pixels // tile.rows)
+        return tiles * (picture.depth * tile.step_cycles(target) + 30)
 
     def cycles(each: Strips) -> float:
-        items = typical(picture.images) * picture.groups * -(-picture.lines // each.lines)
+        stretches = -(-pixels // picture.stretch(each.rows))
+        items = typical(picture.images) * picture.groups * -(-lines // each.lines) * stretches
         items *= -(-picture.filters // (each.panels * each.width))
-        copied = picture.reach(0, each.lines) * picture.pitch
-        item = each.lines * each.panels * line_cycles(each.tile) + 300
+        copied = picture.reach(0, each.lines) * picture.pitch(each.rows)
+        item = each.lines * each.panels * line_cycles(each.tile) / stretches + 300
         item += (4 * copied + 3 * picture.depth * each.panels * each.width) / target.lanes
         item *= 1 + 0.1 * (copied * element_bytes > STRIP_BYTES)
-        return item * (-(-items // target.compute_units) + 0.2 * (target.compute_units > 1))
+        return item * (-(-items // target.compute_units) + (0.2 if fixed else 0.7) * (target.compute_units > 1))
 
-    best = []
-    tiles = tiles_for(picture.pixels, target)
+    # With free extents, the work-items seldom come out even among the threads.
+    fixed, best = is_fixed(picture.lines, picture.pixels), []
+    tiles = tiles_for(pixels, target)
     for tile in sorted(tiles, key=lambda tile: line_cycles(tile) * -(-picture.filters // tile.width))[:4]:
         across = even_shares(-(-picture.filters // tile.width))
-        blockings = [Strips(*tile, lines, panels) for lines in even_shares(picture.lines) for panels in across]
+        blockings = [Strips(*tile, down, panels) for down in even_shares(lines) for panels in across]
         best.append(next(each for each in sorted(blockings, key=cycles) if each.fits(computation, target)))
     return [tuple(vars(each).values()) for each in sorted(best, key=cycles)]

@@ -1,0 +1,109 @@
+"""The CPU's templates with free extents: one executable, at shapes on both sides of each tile, block and stretch."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from core.harness import Configuration, Fixture
+from core.test_cpu_products import operand, weights
+
+from clinfer.diagnosis.fixture import wandering
+from clinfer.diagnosis.free_extents import FreeCase
+
+LENGTHS = [*range(1, 15), 23, 24, 25, 47, 48, 49, 127, 128, 129, 251, 252, 253, 256, 257, 513, 1031]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))]
+"""The first takes the default schedules, and the others wander."""
+
+
+def check(context_on, sized, shapes, seed=0):
+    """Gives the schedules and code of the one executable."""
+    fixture = Fixture(context_on("cpu"), Configuration("cpu"))
+    if seed > 1:
+        fixture.target = dataclasses.replace(fixture.target, compute_units=seed + 1, chains=False)
+    (compilation,) = fixture.check_shapes(FreeCase(sized), shapes, choose=wandering(seed, 2) if seed else None)
+    assert not compilation.executable.signature.pins
+    return list(compilation.scheduled.values())
+
+
+def names(scheduled):
+    return [each.schedule.name for each in scheduled]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_products_of_any_number_of_rows(context_on, seed):
+    def sized(extent):
+        rows = extent()
+        return lambda b: [
+            b.matmul(b.floats(rows, 40), b.weights(40, 50)),
+            b.matmul(b.floats(rows, 256), b.weights(256, 300)),  # Copied, with the weights prefetched.
+            b.matmul(b.floats(rows, 1700), b.weights(1700, 24)),  # The sum is taken in parts.
+            b.matmul(b.floats(5 * rows, 20), b.weights(20, 7)),  # Too many rows for every short tile to be compiled.
+            b.matmul(b.floats(3, rows, 9), b.floats(3, 9, 17)),
+            b.matmul(operand(b, "int8", rows, 21), weights(b, "int8", 21, 19)),
+        ]
+
+    scheduled = check(context_on, sized, [(n,) for n in LENGTHS], seed)
+    assert set(names(scheduled)) == {"blocked"}
+    assert any("left" not in [array.name for array in each.code.local_arrays] for each in scheduled), "read in place"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_strips_of_any_height_and_width(context_on, seed):
+    def sized(extent):
+        batch, height, width = extent(), extent(), extent()
+
+        def case(b):
+            planar = b.transpose(b.floats(batch, 3, height, width), (0, 2, 3, 1))
+            x, steps = b.floats(batch, height, width, 12), operand(b, "uint8", batch, height, width, 7)
+            return [
+                b.conv(planar, b.weights(3, 3, 3, 24), (2, 2), (1, 1), [(1, 1)] * 2),
+                b.conv(x, b.weights(2, 3, 12, 13), (1, 1), (1, 2), [(0, 1), (5, 2)]),
+                b.conv(x, b.weights(3, 3, 12, 8), (2, 2), (1, 1), [(height % 2, 1), (width % 2, 1)]),
+                b.conv(b.floats(batch, height, width, 32), b.weights(3, 3, 16, 48), (1, 1), (1, 1), [(1, 1)] * 2, 2),
+                b.conv(steps, weights(b, "uint8", 3, 3, 7, 16), (1, 2), (1, 1), [(1, 1)] * 2),
+            ]
+
+        return case
+
+    shapes = [(1 + n % 2, (1, 2, 5, 18, 7)[at % 5], n) for at, n in enumerate(LENGTHS[:-1])] + [(1, 131, 9)]
+    assert names(check(context_on, sized, shapes, seed)).count("strips") == 5
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_strips_along_one_axis(context_on, seed):
+    def sized(extent):
+        batch, length = extent(), extent()
+        return lambda b: [
+            b.conv(b.floats(batch, length, 32), b.weights(7, 32, 32), (1,), (12,), [(36, 36)]),
+            b.conv(b.floats(batch, length, 5), b.weights(4, 5, 1), (3,), (1,), [(3, 0)]),
+            b.conv(b.transpose(b.floats(batch, 6, length), (0, 2, 1)), b.weights(3, 6, 50), (1,), (2,), [(2, 2)]),
+        ]
+
+    assert names(check(context_on, sized, [(1 + n % 3 // 2, n) for n in LENGTHS], seed)) == ["strips"] * 3
+
+
+def test_winograd_on_pictures_of_any_size(context_on):
+    def sized(extent):
+        height, width = extent(), extent()
+        return lambda b: b.conv(
+            b.floats(2, height, width, 32), b.weights(3, 3, 32, 40), (1, 1), (1, 1), [(1, 1), (2, 0)]
+        )
+
+    scheduled = check(context_on, sized, [(n, (4, 1, 13, 7, 2)[n % 5]) for n in LENGTHS[:20]])
+    assert any("resample" in each.code.name for each in scheduled)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:2])
+def test_maps_over_rows_of_any_length(context_on, seed):
+    def sized(extent):
+        rows, length = extent(), extent()
+        return lambda b: [
+            b.add(b.floats(3, rows, length), b.floats(3, 1, length)),
+            b.mul(b.floats(rows, length, 1), b.floats(rows, 1, 1)),
+            b.transpose(b.floats(rows, length, 5), (0, 2, 1)),
+            b.pad(b.floats(rows, length), [(1, 0), (3, 2)]),
+            b.concat([b.floats(rows, length), b.floats(rows, 9)], 1),
+            b.cast(b.broadcast(b.arange(length, 1, 2), (rows, length)), np.float32),
+        ]
+
+    check(context_on, sized, [((1, 2, 67)[at % 3], n) for at, n in enumerate([*LENGTHS, 9001, 4096])], seed)
