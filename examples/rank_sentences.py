@@ -34,8 +34,7 @@ SENTENCES = [
 def load_tokenizer() -> Tokenizer:
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.enable_truncation(256)
-    # Tuning results belong to a shape. Padded like this, most queries give the same one.
-    tokenizer.enable_padding(pad_to_multiple_of=32)
+    tokenizer.enable_padding()
     return tokenizer
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from clinfer.compiler.compiler import Compilation
 from clinfer.compiler.tracing import EntryPoint
+from clinfer.diagnosis.conditions import conditions
 from clinfer.engine.engine import Engine
 from clinfer.errors import UnsupportedError
 from clinfer.executable import Dispatch, Evaluate, Scratch, Weights, each_command
@@ -67,7 +68,9 @@ class Inspection:
     memory: MemoryUse
     launches: int | None
     """Of all the kernels, once the short ones are joined. None unless asked for."""
-    pins: tuple[Pin, ...] = ()
+    pins: tuple[Pin, ...]
+    guards: tuple[str, ...]
+    """The conditions on the free dimensions under which the first stage's executable runs."""
 
 
 def inspect(session: Session, inputs: Mapping[str, Any], count_launches: bool = False) -> Inspection:
@@ -82,13 +85,13 @@ def inspect(session: Session, inputs: Mapping[str, Any], count_launches: bool = 
     executables = [each.executable for each in survey.compilations]
     launches = sum(load(each, engine.resources).launch_count for each in executables) if count_launches else None
     pins = (Pin(name, layers) for each in executables for name, layers in each.signature.pins.items())
-    return Inspection(
-        model.format, tuple(survey.steps), folded, _memory(survey.compilations, engine), launches, tuple(pins)
-    )
+    guards = (text for each in executables[:1] for text in conditions(each.signature))
+    memory = _memory(survey.compilations, engine)
+    return Inspection(model.format, tuple(survey.steps), folded, memory, launches, tuple(pins), tuple(guards))
 
 
 class _Survey:
-    """Describes each stage that a run reaches. Where the next depends on data, NumPy computes that."""
+    """A description of each stage that a run reaches. Where the next depends on data, NumPy computes that."""
 
     def __init__(self, engine: Engine, entry: EntryPoint) -> None:
         self.steps: list[InspectedStep] = []

@@ -15,7 +15,7 @@ from clinfer.formats import ModelSource
 from clinfer.gpus import best_drivers_gpus, numbered_gpu
 from clinfer.graph import Array
 from clinfer.opencl import Device, devices
-from clinfer.session import Session
+from clinfer.session import Session, internals
 
 __all__ = ["Predictor"]
 
@@ -49,8 +49,10 @@ class Predictor:
                 raise OptionError(f"there is no {role} {unknown[0]!r}; the model has {list(known)}")
         self._inputs |= inputs or {}
         self._outputs = dict(outputs or self._outputs)
+        ranges = internals(session)[1].options.ranges
         leading = (info.shape[0] for info in session.inputs if info.shape)
-        self._fixed_rows = next((extent for extent in leading if isinstance(extent, int)), None)
+        limits = [(each, each) if isinstance(each, int) else ranges.get(each) for each in leading]
+        self._row_limits = next(filter(None, limits), None)
         self._shapes_run: set[object] = set()
 
     def __call__(self, batch: Batch) -> dict[str, Array]:
@@ -59,7 +61,8 @@ class Predictor:
         rows = min(map(len, feeds.values()), default=0)
         if not rows:
             return {}
-        step = self._fixed_rows or rows
+        low, high = self._row_limits or (rows, rows)
+        step = min(max(rows, low), high) or rows
         pieces = [self._run(_rows(feeds, start, step), step) for start in range(0, rows, step)]
         kept = {column: batch[column] for column in batch if column not in self._inputs.values()}
         return kept | {

@@ -38,6 +38,10 @@ def inspect(
         print_json(_facts(session, found, source))
         return
     _print_steps(found)
+    if found.guards:
+        heading("These kernels serve all shapes with")
+        for condition in found.guards:
+            say(f"  {condition}")
     if session.device:
         _print_memory(found.memory)
     if source:
