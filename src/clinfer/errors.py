@@ -1,4 +1,4 @@
-"""Every way in which clinfer fails."""
+"""The errors that clinfer raises."""
 
 
 class Error(Exception):
@@ -10,36 +10,36 @@ class Error(Exception):
 
 
 class ModelError(Error):
-    """A model is missing, damaged or inconsistent."""
+    """The error for a model that is missing, damaged or inconsistent."""
 
 
 class UnsupportedError(ModelError):
-    """A valid model needs something that none of the chosen back ends offers."""
+    """The error for a valid model that needs something that none of the chosen back ends offers."""
 
 
 class LimitError(ModelError):
-    """A model asks for more than the stated limits, or than the host's memory, allow."""
+    """The error for a model that asks for more than the stated limits, or than the host's memory, allow."""
 
 
 class ModelFileError(ModelError):
-    """A model's file changed, or became unreadable, after it was opened. Internal: callers catch `ModelError`."""
+    """The error for a model's file that changed or became unreadable once open. Callers catch `ModelError`."""
 
 
 class InputError(Error):
-    """An input has the wrong name, shape, type or contents."""
+    """The error for an input of the wrong name, shape, type or contents."""
 
 
 class OptionError(Error):
-    """An option, or a combination of options, cannot be honoured."""
+    """The error for an option, or a combination of options, that cannot be honoured."""
 
 
 class DeviceError(Error):
-    """No fitting OpenCL device exists, or it cannot do what was asked."""
+    """The error for when no fitting OpenCL device exists, or it cannot do what was asked."""
 
 
 class ClosedError(Error):
-    """Something was used after it was closed."""
+    """The error for a use of something that was closed."""
 
 
 class TuningFileError(Error):
-    """A tuning file cannot be read or written."""
+    """The error for a tuning file that cannot be read or written."""

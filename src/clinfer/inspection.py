@@ -7,10 +7,10 @@ from typing import Any
 
 from clinfer.compiler.compiler import Compilation
 from clinfer.compiler.tracing import EntryPoint
-from clinfer.diagnosis.conditions import conditions
 from clinfer.engine.engine import Engine
 from clinfer.errors import UnsupportedError
 from clinfer.executable import Dispatch, Evaluate, Scratch, Weights, each_command
+from clinfer.executable.conditions import conditions
 from clinfer.executable.memory_plan import plan_scratch
 from clinfer.formats.model import Part, Values, unsupported_message
 from clinfer.graph import Layer

@@ -38,7 +38,10 @@ class PreparedModel(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """The device is "CPU", "CUDA" (the best GPU of any make) or any that Session takes. Options are Session's."""
+    """ONNX's back-end interface to clinfer.
+
+    The device is "CPU", "CUDA" (the best GPU of any make) or any that Session takes. Options are Session's.
+    """
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:

@@ -10,7 +10,10 @@ from clinfer.opencl import Context, Device, devices
 
 
 class _NamedDevice(NamedTuple):
-    """Another process may number its devices differently, so the index only tells twins apart."""
+    """A device as it is pickled.
+
+    Another process may number its devices differently, so the index only tells twins apart.
+    """
 
     name: str
     index_among_all: int
@@ -24,6 +27,8 @@ class _NamedDevice(NamedTuple):
 
 
 class Recipe:
+    """The arguments that open a session again, in any process and working directory."""
+
     def __init__(
         self,
         model: ModelSource,

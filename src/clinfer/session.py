@@ -166,8 +166,11 @@ class Session:
         self._open_engine()
         with self._lock:
             engine = self._open_engine()
-            if engine.resources:
-                prepare(engine, self._declared, self._entry)
+            try:
+                if engine.resources:
+                    prepare(engine, self._declared, self._entry)
+            except MemoryError as error:
+                raise DeviceError(f"the host is out of memory: {error}") from error
 
     def run(self, inputs: Mapping[str, Any], *, on_device: bool = False) -> dict[str, Any]:
         """The outputs by name, in the model's order, for the caller to keep.
@@ -284,7 +287,10 @@ class Session:
 
 
 class _Unopened(Session):
-    """Raises at each use what unpickling met. Raised in unpickling itself, it would hang a `multiprocessing.Pool`."""
+    """A session that could not be unpickled.
+
+    Raises at each use what unpickling met. Raised in unpickling itself, it would hang a `multiprocessing.Pool`.
+    """
 
     def __init__(self, failure: Error) -> None:
         self.failure = failure

@@ -122,9 +122,9 @@ def test_a_network_that_takes_only_multiples_of_32(context):
     with Session(model, context, dims={"height": (20, 640), "width": (20, 640)}) as session:
         sizes = [(32, 32), (32, 64), (64, 32), (128, 128), (96, 224), (32, 640), (640, 32), (512, 512), (640, 608)]
         assert_prepared(session, [{"x": floats(1, 2, *each)} for each in sizes], by_oracle(model))
-    with Session(model, context, dims={"height": (33, 40), "width": 64}) as session:
-        with pytest.raises(InputError, match="Add"):
-            session.prepare()
+    dims = {"height": (33, 40), "width": 64}
+    with Session(model, context, dims=dims) as session, pytest.raises(OptionError, match=r"no shape within dims.*Add"):
+        session.prepare()
 
 
 @slow

@@ -9,7 +9,7 @@ import pytest
 
 from clinfer.diagnosis import installation
 from clinfer.diagnosis.advice import findings
-from clinfer.diagnosis.checkup import Checkup, Library, TriedDevice
+from clinfer.diagnosis.checkup import Checkup, OpenCLLibrary, TriedDevice
 from clinfer.errors import DeviceError
 from clinfer.opencl import devices, pocl_cache
 
@@ -96,13 +96,13 @@ def test_a_noexec_cache_is_not_blamed_on_the_driver(tmp_path, monkeypatch):
     platform = ("Portable Computing Language", "3.0")
     facts = {"index": 0, "kind": "cpu", "platform": platform[0], "platform_version": platform[1]}
     device = TriedDevice(facts, True, str(caught.value))
-    (found,) = findings(Checkup({}, Library("wheel", "pyopencl", [platform]), None, [], {}, [device]), tmp_path)
+    (found,) = findings(Checkup({}, OpenCLLibrary("wheel", "pyopencl", [platform]), None, [], {}, [device]), tmp_path)
     assert found.kind == "cache-folder" and "noexec" in found.trouble
 
 
 def test_a_driver_that_only_the_systems_loader_finds(tmp_path):
     both, adreno = ("PoCL", "3.0"), ("QUALCOMM Snapdragon(TM)", "OpenCL 2.0")
-    loaders = Library("wheel", "pyopencl", [both]), Library("libOpenCL.so.1", "the system", [both, adreno])
+    loaders = OpenCLLibrary("wheel", "pyopencl", [both]), OpenCLLibrary("libOpenCL.so.1", "the system", [both, adreno])
     (found,) = (each for each in findings(Checkup({}, *loaders, [], {}, []), tmp_path) if "loader" in each.kind)
     assert "QUALCOMM" in found.trouble
     assert "LD_PRELOAD=libOpenCL.so.1" in found.remedy
@@ -111,7 +111,7 @@ def test_a_driver_that_only_the_systems_loader_finds(tmp_path):
 @pytest.mark.parametrize(("kind", "expected"), [("cpu", ["no-gpu"]), ("gpu", [])])
 def test_a_system_without_a_gpu_driver_is_told_what_to_install(tmp_path, kind, expected):
     device = TriedDevice({"kind": kind, "platform": "sound", "platform_version": "3.0"}, True, None)
-    checkup = Checkup({}, Library("wheel", "pyopencl", [("sound", "3.0")]), None, [], {}, [device])
+    checkup = Checkup({}, OpenCLLibrary("wheel", "pyopencl", [("sound", "3.0")]), None, [], {}, [device])
     assert [each.kind for each in findings(checkup, tmp_path)] == expected
 
 
@@ -122,7 +122,7 @@ def test_device_files_that_are_forbidden(tmp_path, monkeypatch):
         (tmp_path / "dev" / name).touch(0o600)
     # Nothing is forbidden to root, who runs the tests in a container.
     monkeypatch.setattr(os, "access", lambda path, mode: Path(path).name == "renderD129")
-    advice = findings(Checkup({}, Library("wheel", "pyopencl"), None, [], {}, []), tmp_path)
+    advice = findings(Checkup({}, OpenCLLibrary("wheel", "pyopencl"), None, [], {}, []), tmp_path)
     told = [each for each in advice if each.kind == "permission"]
     assert [name for name in names if any(name in each.trouble for each in told)] == names[:1] + names[2:]
     assert 'KERNEL=="kgsl-3d0"' in told[-1].remedy

@@ -56,6 +56,6 @@ def test_a_generic_cpu_runs_kernels(embedded, tmp_path, monkeypatch):
 
 
 def test_workers_compile_for_this_cpu(embedded):
-    job = pocl_pool.Job("fill", "__kernel void fill(__global int *x) { *x = 7; }", "", [])
+    job = pocl_pool.BuildJob("fill", "__kernel void fill(__global int *x) { *x = 7; }", "", [])
     ((_, binary),) = pocl_pool.run(embedded, [job])
     assert binary.startswith(b"poclbin")

@@ -13,7 +13,7 @@ OURS = table.task_id("key", "device")
 
 
 def row(choice, level="rapid", label="label"):
-    return table.result_row(OURS, table.Entry(choice, level), 1.0, 2.0, label)
+    return table.result_row(OURS, table.StoredResult(choice, level), 1.0, 2.0, label)
 
 
 def test_ids_are_part_of_the_format():
@@ -29,7 +29,7 @@ def test_arm_compute_librarys_rows_are_kept(tmp_path, header):
     first, *rows = file.path.read_text().splitlines()
     assert "lws" in first and "clinfer-format=1" in first
     assert rows[:2] == ["gemm_G76_MP10;4;2;1;7", "pool_G76;0;0;0"] and rows[2].startswith(f"{OURS};8;2;1;")
-    assert len(rows) == 3 and file.read().entries == {OURS: table.Entry(choice, "rapid")}
+    assert len(rows) == 3 and file.read().entries == {OURS: table.StoredResult(choice, "rapid")}
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from clinfer.graph import Array
 
 @dataclass(frozen=True)
 class Labels:
+    """The names of a classifier's classes, as read from a file."""
+
     path: Path
     names: tuple[str, ...]
     """By class. One that the file leaves out has an empty name."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from clinfer.cli.inputs.extents import session_dims
-from clinfer.cli.options import EffortOptions, InputOptions, MemoryOptions, SessionOptions
+from clinfer.cli.options import EffortOptions, InputOptions, MemoryOptions, ModelOptions
 from clinfer.cli.spelling import counted
 from clinfer.cli.terminal import note, progress_bar
 from clinfer.formats.model import TensorInfo
@@ -15,7 +15,7 @@ from clinfer.tuning import Tuner
 
 @contextmanager
 def opened(
-    options: SessionOptions,
+    options: ModelOptions,
     inputs: InputOptions,
     memory: MemoryOptions,
     effort: EffortOptions | None,

@@ -26,7 +26,9 @@ _SESSION, _INPUTS, _PICTURES, _TUNER = "Device and back ends", "Inputs", "Pictur
 
 
 @dataclass(frozen=True)
-class SessionOptions:
+class ModelOptions:
+    """The model, and the options that go to its `Session`."""
+
     model: Annotated[str, typer.Argument(help="An ONNX or TFLite file, or hf://owner/repo/path.", metavar="MODEL")]
     device: Annotated[
         str,
@@ -64,6 +66,8 @@ class SessionOptions:
 
 @dataclass(frozen=True)
 class MemoryOptions:
+    """The switches that turn off the sharing of memory."""
+
     no_share_scratch: Annotated[
         bool, _option(_SESSION, "Give each executable scratch memory of its own.", "--no-share-scratch")
     ] = False
@@ -78,12 +82,16 @@ _Budget = Annotated[float | None, _option(_TUNER, "The most time to spend on tun
 
 @dataclass(frozen=True)
 class EffortOptions:
+    """The options that say how hard to tune."""
+
     tuner_level: _Level = None
     tuner_budget: _Budget = None
 
 
 @dataclass(frozen=True)
 class TunerOptions:
+    """The options that say whether to tune, and how hard."""
+
     tuner_mode: Annotated[
         Mode | None,
         _option(_TUNER, "use (the default), or update, which a level or a budget implies.", metavar="MODE"),
@@ -102,6 +110,8 @@ class TunerOptions:
 
 @dataclass(frozen=True)
 class InputOptions:
+    """The input files, and the options that say how inputs are made."""
+
     files: Annotated[
         list[str] | None,
         typer.Argument(

@@ -12,7 +12,9 @@ from clinfer.graph import Array, Quantization
 
 
 @dataclass(frozen=True)
-class Entry:
+class TopValue:
+    """One of an output's largest values, with its place and label."""
+
     index: tuple[int, ...]
     value: float | str
     """The real number, where the output is quantized. Text for what has no order."""
@@ -26,9 +28,11 @@ class Entry:
 
 @dataclass(frozen=True)
 class Summary:
+    """What `clinfer run` tells of one output."""
+
     dtype: str
     shape: tuple[int, ...]
-    top: list[Entry]
+    top: list[TopValue]
     statistics: dict[str, float] = field(default_factory=dict)
     """Of the finite values."""
     nan: int = 0
@@ -60,7 +64,7 @@ def summarise(array: Array, quantization: Quantization | None, top: int, labels:
         return tuple(map(int, np.unravel_index(position, array.shape)))
 
     if array.dtype.kind in "OSUc":
-        first = [Entry(index_of(position), str(array.flat[position])) for position in range(min(top, array.size))]
+        first = [TopValue(index_of(position), str(array.flat[position])) for position in range(min(top, array.size))]
         return Summary(str(array.dtype), array.shape, first)
     values = real(array, quantization).ravel()
     axis = labels.axis_in(array.shape) if labels else None
@@ -70,7 +74,7 @@ def summarise(array: Array, quantization: Quantization | None, top: int, labels:
         label = labels.names[index[axis]] if labels and axis is not None else None
         whole = array[index].item() if array.dtype.kind in "iub" else None
         value = float(values[position]) if quantization or whole is None else whole
-        entries.append(Entry(index, value, whole if quantization else None, label))
+        entries.append(TopValue(index, value, whole if quantization else None, label))
     finite = values[np.isfinite(values)]
     statistics = {name: float(getattr(finite, name)()) for name in ("min", "max", "mean", "std") if finite.size > 1}
     nan = int(np.isnan(values).sum())

@@ -146,6 +146,8 @@ def progress_bar() -> Iterator[Reporter]:
 
 
 class _LogHandler(logging.Handler):
+    """A logging handler that prints records to standard error as plain text."""
+
     def emit(self, record: logging.LogRecord) -> None:
         complain(record.levelname.lower(), self.format(record))
 

@@ -1,8 +1,8 @@
 """Finds out what is wrong. Internal.
 
-- With a result: `comparison`, over `watching`, `keeping` and `differences`.
+- With a result: `comparison`, over `trace`, `keep_fp32` and `differences`.
 - With the drivers: `checkup` and `advice`, over `installation` and `probes`.
-- With the kernels on a device: `selftest`, over `rig`, `cases`, `series` and `sketch`, which the tests share.
+- With the kernels on a device: `selftest`, over `fixture`, `cases`, `series` and `graph_builder`, which tests share.
 
 The last two ask their questions in child processes, through `isolation`.
 """

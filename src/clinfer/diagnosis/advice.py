@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clinfer.diagnosis import installation
-from clinfer.diagnosis.checkup import NAMED, Checkup, Library
+from clinfer.diagnosis.checkup import NAMED, Checkup, OpenCLLibrary
 from clinfer.opencl import pocl_cache
 from clinfer.opencl.device import INSTALL_ADVICE
 
 
 class Finding(NamedTuple):
+    """A fault of the OpenCL installation, with its remedy."""
+
     kind: str
     trouble: str
     remedy: str
@@ -72,7 +74,7 @@ def _missed_drivers(checkup: Checkup) -> Iterator[Finding]:
     if checkup.loader.failure:
         return
     taken = set(checkup.loader.platforms)
-    system = checkup.system_loader or Library("", "")
+    system = checkup.system_loader or OpenCLLibrary("", "")
     for name, version in (platform for platform in system.platforms if platform not in taken):
         trouble = f"The system's loader finds {name} ({version}), and the one in the pyopencl wheel does not."
         remedy = (

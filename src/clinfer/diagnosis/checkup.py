@@ -14,7 +14,7 @@ NAMED = "--library"
 
 
 @dataclass
-class Library:
+class OpenCLLibrary:
     """A loader or a driver. `source` is what led to it, and `platforms` are pairs of name and version."""
 
     path: str
@@ -27,6 +27,8 @@ class Library:
 
 @dataclass
 class TriedDevice:
+    """A device, and how a small kernel fared on it."""
+
     facts: dict[str, Any]
     is_auto: bool
     failure: str | None
@@ -35,11 +37,13 @@ class TriedDevice:
 
 @dataclass
 class Checkup:
+    """All that `clinfer doctor` found out about the loaders, drivers and devices."""
+
     versions: dict[str, str]
-    loader: Library
-    system_loader: Library | None
-    drivers: list[Library]
-    unregistered: dict[str, Library]
+    loader: OpenCLLibrary
+    system_loader: OpenCLLibrary | None
+    drivers: list[OpenCLLibrary]
+    unregistered: dict[str, OpenCLLibrary]
     """By vendor: installed drivers that nothing names to the loader."""
     devices: list[TriedDevice]
 
@@ -56,7 +60,7 @@ def check_up(libraries: Sequence[str], patience: float, root: Path, quirks: bool
     known = [*((library, NAMED) for library in libraries), *installation.registrations(root)]
     drivers = [_asked(probes.ask_driver, library, source, patience) for library, source in known]
     added = [each.path for each in drivers if each.source == NAMED and not each.failure]
-    loader, devices = Library("unknown", "pyopencl"), []
+    loader, devices = OpenCLLibrary("unknown", "pyopencl"), []
     try:
         answers = isolated(probes.ask_pyopencl, added, patience=patience)
         loader.path = next(answers)
@@ -85,14 +89,14 @@ def _stem(library: str) -> str:
     return Path(library).name.partition(".so")[0]
 
 
-def _asked(probe: Callable[[Send, str], None], library: str, source: str, patience: float) -> Library:
+def _asked(probe: Callable[[Send, str], None], library: str, source: str, patience: float) -> OpenCLLibrary:
     if not library or "\0" in library:
-        return Library("", source, failure="the file is unreadable, or names no library")
+        return OpenCLLibrary("", source, failure="the file is unreadable, or names no library")
     try:
         (platforms,) = isolated(probe, library, patience=patience)
     except DeviceError as error:
-        return Library(library, source, failure=_told(error), lost=isinstance(error, ChildLost))
-    return Library(library, source, list(dict.fromkeys((name, version) for name, version in platforms)))
+        return OpenCLLibrary(library, source, failure=_told(error), lost=isinstance(error, ChildLost))
+    return OpenCLLibrary(library, source, list(dict.fromkeys((name, version) for name, version in platforms)))
 
 
 def _trial(

@@ -1,4 +1,4 @@
-"""Runs a model in two ways, and finds the first layer at which they part."""
+"""Runs a model in two configurations, and finds the first layer at which they part."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ SUDDEN = 4
 
 @dataclass(frozen=True)
 class Setup:
-    """A way to run a model: `Session`'s keyword arguments."""
+    """The configuration of one side of a comparison: `Session`'s keyword arguments."""
 
     options: Mapping[str, Any]
 
@@ -33,7 +33,9 @@ class Setup:
 
 @dataclass
 class Divergence:
-    """`side` is "run" or "baseline": the one that left the NumPy reference.
+    """The place and cause of the first difference.
+
+    `side` is "run" or "baseline": the one that left the NumPy reference.
 
     `cause` is "kernel", "fused" (a kernel whose layers are right when run apart), "rewrite" (a pass), "reuse" (right
     if no tensors share memory), "output" (no kernel is beyond the tolerance, and an output still differs) or "saved"
@@ -48,6 +50,8 @@ class Divergence:
 
 @dataclass
 class Comparison:
+    """The result of comparing a run with a baseline."""
+
     tolerance: float
     outputs: dict[str, Difference]
     devices: dict[str, str | None]
@@ -64,7 +68,7 @@ class Comparison:
 
 
 class _Side:
-    """Further runs share the first's context, and so its programs."""
+    """The run or the baseline, with its outputs. Further runs share the first's context, and so its programs."""
 
     def __init__(self, name: str, model: ModelSource, setup: Setup, feeds: Mapping[str, Any], stack: ExitStack) -> None:
         self.name, self.setup, self._model, self._feeds = name, setup, model, feeds

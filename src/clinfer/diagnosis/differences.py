@@ -11,7 +11,10 @@ from clinfer.graph import Array
 
 @dataclass(frozen=True)
 class Difference:
-    """`error` is the largest difference over the largest expected value. For exact types, the share that differ."""
+    """How far an array is from the expected one.
+
+    `error` is the largest difference over the largest expected value. For exact types, the share that differ.
+    """
 
     error: float
     largest: float = 0.0

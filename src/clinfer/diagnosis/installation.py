@@ -50,7 +50,7 @@ def _default_folder(root: Path) -> Path:
 
 
 def registrations(root: Path) -> list[Registration]:
-    """In the ways of ocl-icd, which the pyopencl wheel bundles. An unreadable file names the library ""."""
+    """As the ocl-icd in the pyopencl wheel reads them. An unreadable file names the library ""."""
     found = [Registration(library, icd.EXTRA_LIBRARIES) for library in icd.extra_libraries()]
     folder = vendors_folder(root)
     if folder.suffix == ".icd":

@@ -22,7 +22,7 @@ _OUTPUT_KEPT = 4000
 
 
 class ChildLost(DeviceError):
-    """The child crashed or hung. `output` is the last that it printed."""
+    """The error for a child process that crashed or hung. `output` is the last that it printed."""
 
     def __init__(self, how: str, output: str, hung: bool = False) -> None:
         super().__init__(how)

@@ -23,11 +23,11 @@ MOST_OPTIONAL_INPUTS = 2
 MOST_REFUSALS = 2048
 
 
-class _Refusal(Exception):
-    """A set of shapes that the model or the device does not take, and the error for one of them."""
+class _RefusedShapes(Exception):
+    """A set of shapes that the model or the device does not take, and the reason for one of them."""
 
-    def __init__(self, signature: Signature, error: Exception) -> None:
-        self.signature, self.error = signature, error
+    def __init__(self, signature: Signature, reason: str) -> None:
+        self.signature, self.reason = signature, reason
 
 
 def prepare(engine: Engine, model: Model, entry: EntryPoint) -> None:
@@ -39,7 +39,7 @@ def prepare(engine: Engine, model: Model, entry: EntryPoint) -> None:
     while settings != (settings := (engine.compiler.target, engine.compiler.chain)):
         refusals = [_cover(engine, entry, inputs) for inputs in _input_sets(model)]
         if refusals[0]:
-            raise refusals[0]
+            raise OptionError(f"the model takes no shape within dims. At the smallest: {refusals[0]}")
 
 
 def _input_sets(model: Model) -> Iterator[tuple[TensorInfo, ...]]:
@@ -49,21 +49,21 @@ def _input_sets(model: Model) -> Iterator[tuple[TensorInfo, ...]]:
         yield from (model.inputs + chosen for chosen in itertools.combinations(optional, count))
 
 
-def _cover(engine: Engine, entry: EntryPoint, inputs: Sequence[TensorInfo]) -> Exception | None:
-    """Compiles at the smallest shape that is left, and drops all that pass its guards. Gives an error if none runs."""
-    left, executors, errors = ShapeGrid.of(inputs, engine.options.ranges), list[Executor](), list[Exception]()
+def _cover(engine: Engine, entry: EntryPoint, inputs: Sequence[TensorInfo]) -> str | None:
+    """Compiles at the smallest shape that is left, and drops all that pass its guards. If none runs, says why."""
+    left, executors, reasons = ShapeGrid.of(inputs, engine.options.ranges), list[Executor](), list[str]()
     while len(left):
-        if len(executors) >= EXECUTABLES_KEPT or len(errors) >= MOST_REFUSALS:
+        if len(executors) >= EXECUTABLES_KEPT or len(reasons) >= MOST_REFUSALS:
             raise _too_many(executors)
         try:
             executors.append(_executor_for(engine, entry, left.blanks(0)))
-        except _Refusal as refusal:
-            errors.append(refusal.error)
+        except _RefusedShapes as refusal:
+            reasons.append(refusal.reason)
             _, left = left.split(refusal.signature)
         else:
             covered, left = left.split(executors[-1].executable.signature)
             _warm_up(engine, entry, executors[-1], covered)
-    return None if executors else errors[0]
+    return None if executors else reasons[0]
 
 
 def _executor_for(engine: Engine, entry: EntryPoint, values: Values) -> Executor:
@@ -73,9 +73,9 @@ def _executor_for(engine: Engine, entry: EntryPoint, values: Values) -> Executor
         except (ModelError, InputError) as error:
             if isinstance(error, UnsupportedError | ModelFileError) or engine.compiler.last_failure is None:
                 raise
-            raise _Refusal(engine.compiler.last_failure, error) from None
+            raise _RefusedShapes(engine.compiler.last_failure, str(error)) from None
         if any(TOO_LARGE in reason for _, reason in compilation.refused):
-            raise _Refusal(compilation.executable.signature, OptionError(f"within dims, tensors are {TOO_LARGE}"))
+            raise _RefusedShapes(compilation.executable.signature, f"tensors are {TOO_LARGE}")
         return engine.make(entry, values, compilation)
 
     return engine.runner.select(make, entry, values)[0]

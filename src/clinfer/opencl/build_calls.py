@@ -13,7 +13,7 @@ _ALL_DEVICES = c_uint64(0xFFFFFFFF)
 
 
 class CallFailed(Exception):
-    """Its arguments are the function, its error code and, of a build, the log."""
+    """The error of a call to the loader. Its arguments are the function, its error code and, of a build, the log."""
 
 
 class BuildCalls:

@@ -36,8 +36,8 @@ def build_error(call: str, code: int, log: str) -> OpenCLError:
     return (BuildError if call == "clBuildProgram" else OpenCLError)(call, code, log)
 
 
-class Builder:
-    """Builds for one device, given as its pyopencl object. Other Python threads go on meanwhile."""
+class ProgramBuilder:
+    """A builder of programs for one device, given as its pyopencl object. Other Python threads go on meanwhile."""
 
     def __init__(self, device: Handle) -> None:
         self._handle = device

@@ -23,6 +23,8 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 @dataclass(frozen=True)
 class CacheUsage:
+    """The count and the size of the programs in a cache."""
+
     entries: int
     nbytes: int
 

@@ -1,4 +1,4 @@
-"""Turning source into programs by the cheapest way: memory, then the disk cache, then the driver's compiler."""
+"""Turning source into programs at the least cost: memory, then the disk cache, then the driver's compiler."""
 
 import threading
 from collections import OrderedDict
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from clinfer.opencl import pocl_cache
-from clinfer.opencl.builder import Builder
+from clinfer.opencl.builder import ProgramBuilder
 from clinfer.opencl.cache import ProgramCache
 from clinfer.opencl.device import Device
 from clinfer.opencl.driver import calls
@@ -30,7 +30,7 @@ class _Saving(threading.local):
         return None if self.experimenting else self._cache
 
 
-class Compiler:
+class ProgramStore:
     """The programs of one context."""
 
     def __init__(self, device: Device, cache: ProgramCache | None, hiding_bitcode: bool) -> None:
@@ -42,7 +42,7 @@ class Compiler:
         """Their binaries, where those are at hand."""
         self._lock = threading.RLock()
         self._saving = _Saving(cache)
-        self._builder = Builder(device.handle)
+        self._builder = ProgramBuilder(device.handle)
         if device.is_pocl and device.kind == "cpu":
             self._builder = PoclBuilder(device, cache, self._saving.cache, hiding_bitcode)
 

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from clinfer.errors import ClosedError, DeviceError, InputError, OptionError
 from clinfer.opencl.cache import ProgramCache
-from clinfer.opencl.compiler import Compiler
+from clinfer.opencl.compiler import ProgramStore
 from clinfer.opencl.device import Device, describe, devices, select_device, with_threads
 from clinfer.opencl.driver import Handle, calls, retain, translate
 from clinfer.opencl.memory import CHANNEL_ORDERS, CHANNEL_TYPES, Buffer, Image, PinnedMemory
@@ -96,7 +96,7 @@ class Context:
         self.device, self.quirks = device, quirks
         prepare_driver(self)
         self.cache = ProgramCache() if cache == "default" else cache
-        self._compiler = Compiler(device, self.cache, HIDDEN_BITCODE.is_on(self))
+        self._compiler = ProgramStore(device, self.cache, HIDDEN_BITCODE.is_on(self))
         self._connect: Callable[[], tuple[Handle, Handle]] | None = connect
         self._root = Resource(None)
         self._queues: list[Queue] = []

@@ -15,7 +15,7 @@ Handle = Any
 
 
 class OpenCLError(DeviceError):
-    """An OpenCL call failed: `call` is the function, `name` and `code` are its error."""
+    """The error of an OpenCL call: `call` is the function, `name` and `code` are its error."""
 
     def __init__(self, call: str, code: int, detail: str = "") -> None:
         super().__init__(call, code, detail)
@@ -31,7 +31,7 @@ class OpenCLError(DeviceError):
 
 
 class BuildError(OpenCLError):
-    """A program does not compile; `log` is what the compiler said."""
+    """The error for a program that does not compile; `log` is what the compiler said."""
 
     @property
     def log(self) -> str:
@@ -45,8 +45,8 @@ def translate(error: Any, detail: str = "") -> DeviceError:
     return OpenCLError(error.routine, error.code, detail or error.what.what())
 
 
-class _Calls:
-    """Surrounds every use of the driver.
+class _DriverCalls:
+    """The context manager around every use of the driver.
 
     A driver's threads do not survive `fork`, and a child that calls it hangs. That is a fact about the process, so
     this one object is the process's too.
@@ -80,7 +80,7 @@ class _Calls:
             raise translate(error) from None
 
 
-calls = _Calls()
+calls = _DriverCalls()
 
 
 def retain(kind: Handle, borrowed: object) -> Handle:

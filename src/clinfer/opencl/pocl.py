@@ -19,7 +19,7 @@ import pyopencl as cl
 
 from clinfer.errors import DeviceError
 from clinfer.opencl import pocl_binary, pocl_cache, pocl_pool
-from clinfer.opencl.builder import Builder, Built, build_error
+from clinfer.opencl.builder import Built, ProgramBuilder, build_error
 from clinfer.opencl.cache import ProgramCache
 from clinfer.opencl.device import Device
 from clinfer.opencl.driver import calls
@@ -34,8 +34,11 @@ _SMALL_GRID = 65535
 """Narrower launches get a variant of their own."""
 
 
-class PoclBuilder(Builder):
-    """`saving_to` gives the cache if this thread saves to it. With `hiding_bitcode`, no launch can compile."""
+class PoclBuilder(ProgramBuilder):
+    """A builder of programs for PoCL, which compiles in worker processes.
+
+    `saving_to` gives the cache if this thread saves to it. With `hiding_bitcode`, no launch can compile.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class PoclBuilder(Builder):
 
     def compile(self, context: Resource, sources: dict[str, str], options: str) -> Generator[Built, None, None]:
         left, without_binary = dict(sources), set()
-        jobs = [pocl_pool.Job(key, source, options, self._required(source)) for key, source in sources.items()]
+        jobs = [pocl_pool.BuildJob(key, source, options, self._required(source)) for key, source in sources.items()]
         with closing(pocl_pool.run(self._device, jobs)) as outcomes:
             for job, outcome in outcomes:
                 if self._met_assembly_bug(job.source, outcome):
@@ -124,7 +127,7 @@ class PoclBuilder(Builder):
         key = ProgramCache.key(self._device, source, f"{options}\0{variant}")
         if self._cache and (binary := self._cache.load(key)):
             return binary
-        ((_, outcome),) = pocl_pool.run(self._device, [pocl_pool.Job(key, source, options, [variant])])
+        ((_, outcome),) = pocl_pool.run(self._device, [pocl_pool.BuildJob(key, source, options, [variant])])
         if (binary := self._checked(outcome)) and (cache := self._saving_to()):
             cache.store(key, binary)
         return binary

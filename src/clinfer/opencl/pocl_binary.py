@@ -17,12 +17,14 @@ _NAME = re.compile(rb"/(?:program\.bc|\w+/[-\w]+/\w+\.so)")
 _LENGTH_BYTES = 4
 
 
-class File(NamedTuple):
+class PackedFile(NamedTuple):
+    """One of the files inside a PoCL binary."""
+
     name: str
     content: bytes
 
 
-def files(binary: bytes) -> Iterator[File]:
+def files(binary: bytes) -> Iterator[PackedFile]:
     """The bitcode, and a shared library for each variant of each kernel."""
     position = 0
     while found := _NAME.search(binary, position):
@@ -31,7 +33,7 @@ def files(binary: bytes) -> Iterator[File]:
         if int.from_bytes(binary[start - _LENGTH_BYTES : start], "little") == position - start:
             start = position + _LENGTH_BYTES
             position = start + int.from_bytes(binary[position:start], "little")
-            yield File(found[0].decode(), binary[start:position])
+            yield PackedFile(found[0].decode(), binary[start:position])
 
 
 def variants(binary: bytes) -> set[str]:

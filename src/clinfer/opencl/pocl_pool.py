@@ -28,7 +28,9 @@ _MOST_WORKERS, _MOST_IDLE = 8, 2
 _OUTPUT_KEPT = 4000
 
 
-class Job(NamedTuple):
+class BuildJob(NamedTuple):
+    """A program for a worker to compile, with the variants of its kernels that are needed."""
+
     key: str
     source: str
     options: str
@@ -36,7 +38,7 @@ class Job(NamedTuple):
 
 
 class Crash(NamedTuple):
-    """A worker ended in the middle of a job. `output` is what it printed."""
+    """The end of a worker in the middle of a job. `output` is what it printed."""
 
     output: str
 
@@ -46,6 +48,8 @@ Outcome = bytes | tuple[str, int, str] | Crash | None
 
 
 class _Worker:
+    """A child process that compiles programs, and the socket to it."""
+
     def __init__(self, command: Sequence[str], folder: str | None = None) -> None:
         self.ready = False
         with ExitStack() as stack:
@@ -68,7 +72,7 @@ class _Worker:
             self.close = weakref.finalize(self, stack.pop_all().close)  # It ends when we hang up.
         _everyone.add(self)
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: BuildJob) -> None:
         """One that is still starting is given the job again by `step`."""
         self.job = job
         if self.ready:
@@ -101,7 +105,7 @@ _unusable: set[tuple[str, ...]] = set()
 _lock = threading.Lock()
 
 
-def run(device: Device, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], None, None]:
+def run(device: Device, jobs: Sequence[BuildJob]) -> Generator[tuple[BuildJob, Outcome], None, None]:
     """Each job with its outcome, as they get ready."""
     command = _command(device)
     count = min(len(jobs) // _JOBS_A_WORKER, device.compute_units, _usable_cores(), _MOST_WORKERS)
@@ -114,8 +118,8 @@ def run(device: Device, jobs: Sequence[Job]) -> Generator[tuple[Job, Outcome], N
 
 
 def _share(
-    command: tuple[str, ...], spare: list[_Worker], count: int, jobs: Sequence[Job], folder: str | None = None
-) -> Generator[tuple[Job, Outcome], None, None]:
+    command: tuple[str, ...], spare: list[_Worker], count: int, jobs: Sequence[BuildJob], folder: str | None = None
+) -> Generator[tuple[BuildJob, Outcome], None, None]:
     """Keeps `count` workers busy, the longest sources first. Those that are left at work are ended."""
     waiting = sorted(jobs, key=lambda job: len(job.source))
     with selectors.PollSelector() as busy:
@@ -152,7 +156,7 @@ def _suspect(outcome: Outcome) -> bool:
     return outcome is not None and (isinstance(outcome, Crash) or "error" not in outcome[2])
 
 
-def _second_try(command: tuple[str, ...], job: Job) -> Outcome:
+def _second_try(command: tuple[str, ...], job: BuildJob) -> Outcome:
     """By a new worker, in an empty folder."""
     with tempfile.TemporaryDirectory("", pocl_cache.LOOSE, pocl_cache.in_use(), ignore_cleanup_errors=True) as folder:
         ((_, outcome),) = _share(command, [], 1, [job], folder)

@@ -34,7 +34,7 @@ class Record:
 
 
 class ProfilingQueue(Queue):
-    """Records launches and transfers until `reset`. It is not ordered against the context's other queue."""
+    """A queue that records launches and transfers until `reset`. It is not ordered against the context's other."""
 
     def __init__(self, handle: Handle, owner: Resource) -> None:
         super().__init__(handle, owner)

@@ -9,7 +9,7 @@ from clinfer.opencl.driver import Handle, calls
 
 
 class Resource:
-    """Holds one reference to an OpenCL object until `release`, the release of its owner, or garbage collection."""
+    """One reference to an OpenCL object, held until `release`, the release of its owner, or garbage collection."""
 
     def __init__(self, handle: Handle, owner: "Resource | None" = None) -> None:
         self._handle = handle

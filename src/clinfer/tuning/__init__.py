@@ -1,4 +1,4 @@
-"""Measuring the ways to run a kernel and remembering the best. It knows nothing of neural networks."""
+"""Measuring the configurations of a kernel and remembering the best. It knows nothing of neural networks."""
 
 from clinfer.tuning.kernel_task import KernelTask
 from clinfer.tuning.levels import LEVELS, Level

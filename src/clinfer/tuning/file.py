@@ -16,6 +16,8 @@ _NOTE = ".trying"
 
 
 class TuningFile:
+    """A tuning file on disk, which several processes may read and add to."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -28,7 +30,7 @@ class TuningFile:
         except OSError as error:
             raise TuningFileError(f"cannot read the tuning file {self.path}: {error.strerror}") from None
 
-    def add(self, row: str, outdated: table.Entry | None = None) -> table.Table:
+    def add(self, row: str, outdated: table.StoredResult | None = None) -> table.Table:
         """Merge a row with what is on disk by now, and return the whole.
 
         A more thorough result is not replaced, unless it is the `outdated` one.

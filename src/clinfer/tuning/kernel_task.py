@@ -19,17 +19,7 @@ _USUAL_GROUP = 64
 
 
 class KernelTask:
-    """Tunes the work-group size of the kernel `name`, and the values of macros in its source.
-
-    items: the work-items in each dimension, or a function from the macros' values to them.
-    arguments: test data in the kernel's order: arrays, which become buffers, and NumPy scalars.
-    outputs: the positions of the arrays that the kernel writes.
-    defines: the values to try for each macro, the default first.
-    group_sizes: the sizes to try, the default first; by default, powers of two.
-    guarded: the kernel ignores work-items beyond `items`, so sizes need not divide it.
-
-    A source that names GROUP_X, GROUP_Y or GROUP_Z gets the work-group size in them.
-    """
+    """A task that searches the work-group size of the kernel `name`, and the values of macros in its source."""
 
     def __init__(
         self,
@@ -101,7 +91,7 @@ class KernelTask:
                 ranked.append(((changes, stride), Choice(size, _schedule(values))))
         return [choice for _, choice in sorted(ranked, key=lambda pair: pair[0])]
 
-    def prepare(self, choice: Choice) -> "_Trial":
+    def prepare(self, choice: Choice) -> "_BoundKernel":
         arrays = {index: value for index, value in enumerate(self._arguments) if isinstance(value, np.ndarray)}
         if not self._buffers:
             self._buffers = {index: self._context.upload(array) for index, array in arrays.items()}
@@ -110,7 +100,7 @@ class KernelTask:
             for index, value in enumerate(self._arguments)
         ]
         outputs = [(self._buffers[index], arrays[index]) for index in self._outputs]
-        return _Trial([self.launch(choice, *bound)], self._context.queue, outputs)
+        return _BoundKernel([self.launch(choice, *bound)], self._context.queue, outputs)
 
     def release(self) -> None:
         for buffer in self._buffers.values():
@@ -157,7 +147,9 @@ class KernelTask:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _BoundKernel:
+    """The trial of a `KernelTask`: one build of its kernel, bound to the test data."""
+
     launches: list[Launch]
     queue: Queue
     outputs: list[tuple[Buffer, NDArray[Any]]]

@@ -10,7 +10,7 @@ LEVELS: tuple[Level, ...] = ("rapid", "normal", "exhaustive")
 
 @dataclass(frozen=True)
 class Sampling:
-    """Timings go on for at least `fewest` rounds, then until `most` rounds or `seconds`."""
+    """A rule for how long to time: at least `fewest` rounds, then until `most` rounds or `seconds`."""
 
     fewest: int
     most: int
@@ -19,6 +19,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Effort:
+    """What a tuning level allows: candidates, samples and seconds."""
+
     candidates: float
     screening: Sampling
     final: Sampling

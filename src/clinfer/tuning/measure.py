@@ -20,7 +20,7 @@ _HOPELESS = 2.5
 
 
 class Bench:
-    """Runs trials on a context's profiling queue."""
+    """A timer and checker of trials, on a context's profiling queue."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

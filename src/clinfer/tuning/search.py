@@ -39,6 +39,8 @@ class TuningResult:
 
 @dataclass(frozen=True)
 class _Entrant:
+    """A candidate that has been checked and timed."""
+
     choice: Choice
     trial: Trial
     share: float
@@ -46,7 +48,7 @@ class _Entrant:
 
 
 class DeviceLostError(DeviceError):
-    """A candidate left the device unable to run even the default."""
+    """The error for a candidate that left the device unable to run even the default."""
 
     def __init__(self, message: str, choice: Choice) -> None:
         super().__init__(message)
@@ -54,10 +56,7 @@ class DeviceLostError(DeviceError):
 
 
 class Search:
-    """Climbs through a task's candidates, each timed against the best so far, and then holds a final.
-
-    `announce` is told each untested choice before it is built, and None once the process has survived it.
-    """
+    """A hill climb through a task's candidates, each timed against the best so far, which ends in a final."""
 
     def __init__(self, task: Task, bench: Bench, level: Level, announce: Callable[[Choice | None], None]) -> None:
         self._task = task

@@ -19,8 +19,8 @@ _VERBATIM = " =,:()[]<>+*/|"
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A stored result."""
+class StoredResult:
+    """A row's choice, and the level at which it was found."""
 
     choice: Choice
     level: Level
@@ -28,11 +28,11 @@ class Entry:
 
 @dataclass
 class Table:
-    """Every row as it was written, by id, and the meaning of those that are ours."""
+    """A tuning file's contents: every row as it was written, by id, and the meaning of those that are ours."""
 
     header: str = _HEADER
     rows: list[tuple[str, str]] = field(default_factory=list)
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, StoredResult] = field(default_factory=dict)
 
     def put(self, row: str) -> None:
         """Add a row, in place of any with its id."""
@@ -59,7 +59,7 @@ def is_fatal(name: str) -> bool:
     return name.startswith(_FATAL)
 
 
-def result_row(task: str, entry: Entry, best_ms: float, default_ms: float, label: str) -> str:
+def result_row(task: str, entry: StoredResult, best_ms: float, default_ms: float, label: str) -> str:
     return _row(task, entry.choice, entry.level, f"{best_ms * 1e3:.2f}", f"{default_ms * 1e3:.2f}", label)
 
 
@@ -91,7 +91,7 @@ def parse(content: bytes, path: object) -> Table:
     return table
 
 
-def parse_row(line: str) -> tuple[str, Entry | None]:
+def parse_row(line: str) -> tuple[str, StoredResult | None]:
     """A row's id, and its meaning if it is a result of ours. Raises ValueError."""
     name, *columns = (column.strip() for column in line.split(";"))
     if not name or len(columns) < 3 or not all(_NUMBER.fullmatch(column) for column in columns[:3]):
@@ -105,7 +105,7 @@ def parse_row(line: str) -> tuple[str, Entry | None]:
     schedule, written_level = [*columns[3:], "", ""][:2]
     for level in LEVELS:
         if level == (written_level or "rapid"):
-            return name, Entry(Choice((x, y, z), unquote(schedule)), level)
+            return name, StoredResult(Choice((x, y, z), unquote(schedule)), level)
     raise ValueError(f"the level is one of {', '.join(LEVELS)}, not {written_level[:80]!r}")
 
 

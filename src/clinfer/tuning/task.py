@@ -12,7 +12,7 @@ from clinfer.opencl import Launch
 
 @dataclass(frozen=True)
 class Choice:
-    """One way to run a computation. `schedule` is text that only the task understands."""
+    """One configuration of a computation. `schedule` is text that only the task understands."""
 
     group_size: tuple[int, int, int]
     schedule: str = ""
@@ -43,7 +43,7 @@ class Trial(Protocol):
 
 
 class Task(Protocol):
-    """A computation with several ways to run.
+    """A computation with several configurations to choose from.
 
     A task may also have `tolerance`: the relative L2 error by which a choice's float outputs may differ from the
     default's. A trial's own `tolerance` comes first, and without either it is 1e-4.

@@ -29,7 +29,9 @@ _EVEN_SHARE = 0.3
 
 
 @dataclass
-class _Job:
+class _PendingTask:
+    """A task that lacks a result, with its row's id and what it costs a run."""
+
     id: str
     task: Task
     uses: int
@@ -131,31 +133,31 @@ class Tuner:
         self._progress("tuning", steps, steps)
         return results
 
-    def _stored(self, job: _Job) -> table.Entry | None:
+    def _stored(self, job: _PendingTask) -> table.StoredResult | None:
         """None also for a choice that the task does not accept, such as one that another release stored."""
         entry, accepts = self._table.entries.get(job.id), getattr(job.task, "accepts", None)
         return None if entry and accepts and not accepts(entry.choice) else entry
 
-    def _is_tuned(self, job: _Job) -> bool:
+    def _is_tuned(self, job: _PendingTask) -> bool:
         entry = self._stored(job)
         if entry is None or not covers(entry.level, self.level):
             return False
         self._used.add(job.id)
         return True
 
-    def _missing(self, tasks: Iterable[Task]) -> list[_Job]:
-        jobs: dict[str, _Job] = {}
+    def _missing(self, tasks: Iterable[Task]) -> list[_PendingTask]:
+        jobs: dict[str, _PendingTask] = {}
         for task in tasks:
-            job = _Job(table.task_id(task.key, self._context.device.identity), task, 0)
+            job = _PendingTask(table.task_id(task.key, self._context.device.identity), task, 0)
             if not self._is_tuned(job):
                 jobs.setdefault(job.id, job).uses += task.uses
         # Should the survey run out of time, let it have seen those with no result at all.
         return sorted(jobs.values(), key=lambda job: (self._stored(job) is not None, -job.uses))
 
-    def _survey(self, jobs: list[_Job], deadline: float, steps: int) -> list[_Job]:
+    def _survey(self, jobs: list[_PendingTask], deadline: float, steps: int) -> list[_PendingTask]:
         """Time the defaults, and give the jobs by falling cost."""
         bench = Bench(self._context)
-        timed: list[_Job] = []
+        timed: list[_PendingTask] = []
         for job in jobs:
             self._progress("tuning", len(timed), steps)
             if timed and time.perf_counter() > deadline:
@@ -169,7 +171,9 @@ class Tuner:
             timed.append(job)
         return sorted(timed, key=lambda job: -job.cost)
 
-    def _search(self, job: _Job, deadline: float, cutoff: float, leave: Callable[[str], None]) -> TuningResult | None:
+    def _search(
+        self, job: _PendingTask, deadline: float, cutoff: float, leave: Callable[[str], None]
+    ) -> TuningResult | None:
         task = job.task
         fatal = {name for name, _ in self._table.rows if table.is_fatal(name)}
         earlier = self._stored(job)
@@ -186,7 +190,7 @@ class Tuner:
                 return None
             if earlier and covers(earlier.level, result.level):
                 result = replace(result, level=earlier.level)
-            entry = table.Entry(result.choice, result.level)
+            entry = table.StoredResult(result.choice, result.level)
             row = table.result_row(job.id, entry, result.best_ms, result.default_ms, task.label)
             self._table = self._file.add(row, refused)
         except DeviceLostError as error:
@@ -198,6 +202,6 @@ class Tuner:
         return replace(result, uses=job.uses)
 
 
-def _share(jobs: list[_Job]) -> float:
+def _share(jobs: list[_PendingTask]) -> float:
     """The first job's part of the time that is left for all of them."""
     return _EVEN_SHARE / len(jobs) + (1 - _EVEN_SHARE) * jobs[0].cost / sum(job.cost for job in jobs)

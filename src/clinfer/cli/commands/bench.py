@@ -9,7 +9,7 @@ import typer
 
 from clinfer.cli.inputs.gathering import gather_inputs
 from clinfer.cli.opening import declared_inputs, device_name, opened
-from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions, TunerOptions
+from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, ModelOptions, TunerOptions
 from clinfer.cli.spelling import counted, duration
 from clinfer.cli.terminal import print_json, say
 
@@ -17,7 +17,7 @@ _WARM_UP_SECONDS, _DEFAULT_SECONDS = 0.2, 3
 
 
 def bench(
-    options: SessionOptions,
+    options: ModelOptions,
     inputs: InputOptions,
     memory: MemoryOptions,
     tuner: TunerOptions,

@@ -10,7 +10,7 @@ from clinfer.cli.comparison_report import as_json, show
 from clinfer.cli.inputs.array_files import load_arrays
 from clinfer.cli.inputs.extents import session_dims
 from clinfer.cli.inputs.gathering import gather_inputs
-from clinfer.cli.options import AsJson, InputOptions, SessionOptions, split_names
+from clinfer.cli.options import AsJson, InputOptions, ModelOptions, split_names
 from clinfer.cli.terminal import complain, note, print_json, progress_bar
 from clinfer.compiler.backends import parse_backends
 from clinfer.diagnosis import comparison
@@ -25,6 +25,8 @@ def _against(description: str, metavar: str) -> Any:
 
 @dataclass(frozen=True)
 class BaselineOptions:
+    """The options that say how the baseline differs from the run."""
+
     against_backends: Annotated[str | None, _against("The same run on other back ends.", "A,B")] = None
     against_precision: Annotated[Literal["fp32", "fp16"] | None, _against("In another precision.", "fp32|fp16")] = None
     against_device: Annotated[str | None, _against("On another device.", "DEVICE")] = None
@@ -37,7 +39,7 @@ _Layers = typer.Option("--layers", help="List every kernel's error, even if the 
 
 
 def compare(
-    options: SessionOptions,
+    options: ModelOptions,
     inputs: InputOptions,
     baseline: BaselineOptions,
     tolerance: Annotated[float | None, _Tolerance] = None,

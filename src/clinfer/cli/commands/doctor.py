@@ -9,7 +9,7 @@ import typer
 from clinfer.cli.options import NO_QUIRKS_HELP, AsJson
 from clinfer.cli.terminal import heading, number, print_json, say, table, word
 from clinfer.diagnosis.advice import findings
-from clinfer.diagnosis.checkup import Checkup, Library, check_up
+from clinfer.diagnosis.checkup import Checkup, OpenCLLibrary, check_up
 
 _Libraries = typer.Option(help="A driver's library to try too, without an ICD file; repeatable.", metavar="PATH")
 _Timeout = typer.Option(help="How long a driver may take to answer.", min=1, metavar="SECONDS")
@@ -67,6 +67,6 @@ def _quirk_row(index: int, quirk: dict[str, Any]) -> tuple[str, ...]:
     return str(index), quirk["name"], "on" if quirk["on"] else "off", ", ".join(quirk["tried_on"]), told
 
 
-def _row(library: Library) -> tuple[str, str, str]:
+def _row(library: OpenCLLibrary) -> tuple[str, str, str]:
     names = ", ".join(name for name, _ in library.platforms)
     return library.path, library.source, "FAILED" if library.failure else names or "none"

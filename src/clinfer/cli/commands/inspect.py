@@ -10,7 +10,7 @@ import typer
 from clinfer import inspection
 from clinfer.cli.inputs.gathering import gather_inputs
 from clinfer.cli.opening import declared_inputs, device_name, opened
-from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions
+from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, ModelOptions
 from clinfer.cli.spelling import counted, schedule, shape, size
 from clinfer.cli.terminal import heading, number, print_json, say, source_code, table, word
 from clinfer.formats.model import TensorInfo
@@ -20,7 +20,7 @@ from clinfer.session import Session
 
 
 def inspect(
-    options: SessionOptions,
+    options: ModelOptions,
     inputs: InputOptions,
     memory: MemoryOptions,
     source: Annotated[bool, typer.Option("--source", help="Also print each kernel's OpenCL C.")] = False,
@@ -39,7 +39,7 @@ def inspect(
         return
     _print_steps(found)
     if found.guards:
-        heading("These kernels serve all shapes with")
+        heading("Size class: the shapes that these kernels serve")
         for condition in found.guards:
             say(f"  {condition}")
     if session.device:

@@ -9,7 +9,7 @@ import typer
 
 from clinfer.cli.inputs.gathering import gather_inputs
 from clinfer.cli.opening import declared_inputs, device_name, opened
-from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions, TunerOptions
+from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, ModelOptions, TunerOptions
 from clinfer.cli.profile_formats import as_chrome_trace, as_json
 from clinfer.cli.report import as_html
 from clinfer.cli.report.roofs import measure_roofs
@@ -23,7 +23,7 @@ _SAMPLES = 5
 
 
 def profile(
-    options: SessionOptions,
+    options: ModelOptions,
     inputs: InputOptions,
     memory: MemoryOptions,
     tuner: TunerOptions,

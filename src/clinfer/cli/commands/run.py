@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from clinfer.cli import spelling
-from clinfer.cli.inputs.folders import Item, items_of
+from clinfer.cli.inputs.folders import FileRun, items_of
 from clinfer.cli.inputs.gathering import ManyInputs, gather_inputs
 from clinfer.cli.inputs.sources import sources_of
 from clinfer.cli.labels import Labels, read_labels
 from clinfer.cli.opening import declared_inputs, device_name, opened
-from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, SessionOptions, TunerOptions
+from clinfer.cli.options import AsJson, InputOptions, MemoryOptions, ModelOptions, TunerOptions
 from clinfer.cli.saving import check_destination, make_folder, save_arrays
 from clinfer.cli.summaries import Summary, summarise
 from clinfer.cli.terminal import complain, heading, note, print_json, progress_bar, say
@@ -30,7 +30,9 @@ _Top = typer.Option("--top-k", help="How many of each output's largest values to
 
 
 @dataclass(frozen=True)
-class _Wishes:
+class _Reporting:
+    """The options that say how outputs are shown and saved."""
+
     output: Path | None
     top: int
     labels: Labels | None
@@ -38,7 +40,7 @@ class _Wishes:
 
 
 def run(
-    options: SessionOptions,
+    options: ModelOptions,
     inputs: InputOptions,
     memory: MemoryOptions,
     tuner: TunerOptions,
@@ -49,26 +51,26 @@ def run(
 ) -> None:
     """Run a model once, or on each file of a folder, and summarise or save its outputs."""
     check_destination(output)
-    wishes = _Wishes(output, top, read_labels(labels) if labels else None, to_json)
+    reporting = _Reporting(output, top, read_labels(labels) if labels else None, to_json)
     with progress_bar() as bar, opened(options, inputs, memory, tuner.effort(), bar) as session:
         items = items_of(sources_of(inputs, session.inputs), len(session.inputs), output)
         if items is None:
-            _run_once(session, inputs, wishes)
+            _run_once(session, inputs, reporting)
             return
-        failed = _run_many(session, items, inputs, wishes, bar)
+        failed = _run_many(session, items, inputs, reporting, bar)
     if failed:
         raise Error(f"{failed:,} of {spelling.counted(len(items), 'file')} failed")
 
 
-def _run_once(session: Session, inputs: InputOptions, wishes: _Wishes) -> None:
-    if wishes.output and wishes.output.suffix.lower() not in (".npz", ".npy"):
-        raise OptionError(f"for a single run, --output takes a file that ends in .npz or .npy, not {wishes.output}")
+def _run_once(session: Session, inputs: InputOptions, reporting: _Reporting) -> None:
+    if reporting.output and reporting.output.suffix.lower() not in (".npz", ".npy"):
+        raise OptionError(f"for a single run, --output takes a file that ends in .npz or .npy, not {reporting.output}")
     arrays = dict(flattened(session.run(gather_inputs(declared_inputs(session), inputs))))
-    summaries = _summaries(session, arrays, wishes)
-    if wishes.output:
-        save_arrays(wishes.output, arrays)
-        note(f"Saved {wishes.output}")
-    if wishes.to_json:
+    summaries = _summaries(session, arrays, reporting)
+    if reporting.output:
+        save_arrays(reporting.output, arrays)
+        note(f"Saved {reporting.output}")
+    if reporting.to_json:
         print_json({"device": device_name(session), "outputs": _as_json(summaries)})
         return
     for name, summary in summaries.items():
@@ -77,35 +79,37 @@ def _run_once(session: Session, inputs: InputOptions, wishes: _Wishes) -> None:
             say(f"  {line}")
 
 
-def _run_many(session: Session, items: Sequence[Item], inputs: InputOptions, wishes: _Wishes, bar: Progress) -> int:
+def _run_many(
+    session: Session, items: Sequence[FileRun], inputs: InputOptions, reporting: _Reporting, bar: Progress
+) -> int:
     """Gives the count of files that failed."""
-    if wishes.output and wishes.output.suffix.lower() in (".npz", ".npy"):
-        raise OptionError(f"for many files, --output takes a folder, not {wishes.output}")
+    if reporting.output and reporting.output.suffix.lower() in (".npz", ".npy"):
+        raise OptionError(f"for many files, --output takes a folder, not {reporting.output}")
     reader = ManyInputs(declared_inputs(session), inputs, [item.sources for item in items])
-    if wishes.output:
-        make_folder(wishes.output)
+    if reporting.output:
+        make_folder(reporting.output)
     results: list[dict[str, Any]] = []
     failed = 0
     with closing(_outcomes(session, items, lambda item: reader.read(item.sources))) as outcomes:
         for done, item in enumerate(items):
             bar("running", done, len(items))
-            result = _settle(session, item, next(outcomes), wishes)
+            result = _settle(session, item, next(outcomes), reporting)
             if "error" in result:
                 failed += 1
                 named = str(item.path) in result["error"]
                 complain("error", result["error"] if named else f"{item.path}: {result['error']}")
-            if wishes.to_json:
+            if reporting.to_json:
                 results.append({"file": str(item.path), **result})
     bar("running", len(items), len(items))
-    saved = f", and saved the outputs in {wishes.output}" if wishes.output else ""
+    saved = f", and saved the outputs in {reporting.output}" if reporting.output else ""
     note(f"Ran {spelling.counted(len(items) - failed, 'file')}{saved}")
-    if wishes.to_json:
+    if reporting.to_json:
         print_json({"device": device_name(session), "failed": failed, "results": results})
     return failed
 
 
 def _outcomes(
-    session: Session, items: Sequence[Item], read: Callable[[Item], Mapping[str, Array]]
+    session: Session, items: Sequence[FileRun], read: Callable[[FileRun], Mapping[str, Array]]
 ) -> Generator[dict[str, Any] | Exception, None, None]:
     """Each item's outputs or error. An error ends a stream, so another one takes over after it."""
     done = 0
@@ -122,31 +126,33 @@ def _outcomes(
             yield error
 
 
-def _settle(session: Session, item: Item, outcome: dict[str, Any] | Exception, wishes: _Wishes) -> dict[str, Any]:
+def _settle(
+    session: Session, item: FileRun, outcome: dict[str, Any] | Exception, reporting: _Reporting
+) -> dict[str, Any]:
     """Saves and prints one item's outputs, and gives its entry of the JSON report."""
     if isinstance(outcome, Exception):
         return {"error": str(outcome) or "out of memory"}
     arrays = dict(flattened(outcome))
-    summaries = _summaries(session, arrays, wishes)
+    summaries = _summaries(session, arrays, reporting)
     result: dict[str, Any] = {"outputs": _as_json(summaries)}
-    if wishes.output:
-        destination = wishes.output / item.saved_as
+    if reporting.output:
+        destination = reporting.output / item.saved_as
         try:
             make_folder(destination.parent)
             save_arrays(destination, arrays)
         except OptionError as error:
             return {"error": str(error)}
         result["saved"] = str(destination)
-    if not wishes.to_json:
+    if not reporting.to_json:
         for name, summary in summaries.items():
             say(f"{item.path}  {name}: {summary.one_line()}")
     return result
 
 
-def _summaries(session: Session, arrays: Mapping[str, Array], wishes: _Wishes) -> dict[str, Summary]:
-    labels = wishes.labels and wishes.labels.fitted(arrays)
+def _summaries(session: Session, arrays: Mapping[str, Array], reporting: _Reporting) -> dict[str, Summary]:
+    labels = reporting.labels and reporting.labels.fitted(arrays)
     quantizations = {info.name: info.quantization for info in session.outputs}
-    return {name: summarise(each, quantizations.get(name), wishes.top, labels) for name, each in arrays.items()}
+    return {name: summarise(each, quantizations.get(name), reporting.top, labels) for name, each in arrays.items()}
 
 
 def _as_json(summaries: Mapping[str, Summary]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from clinfer.cli.inputs.extents import session_dims
 from clinfer.cli.inputs.gathering import gather_inputs
 from clinfer.cli.opening import declared_inputs, device_name, opened
-from clinfer.cli.options import AsJson, EffortOptions, InputOptions, MemoryOptions, SessionOptions
+from clinfer.cli.options import AsJson, EffortOptions, InputOptions, MemoryOptions, ModelOptions
 from clinfer.cli.spelling import counted, duration
 from clinfer.cli.terminal import number, print_json, say, table
 from clinfer.graph import Array
@@ -17,7 +17,7 @@ from clinfer.session import Session, internals
 from clinfer.tuning import TuningResult
 
 
-def tune(options: SessionOptions, inputs: InputOptions, effort: EffortOptions, to_json: AsJson = False) -> None:
+def tune(options: ModelOptions, inputs: InputOptions, effort: EffortOptions, to_json: AsJson = False) -> None:
     """Measure schedules for a model's kernels, and store the fastest."""
     with opened(options, inputs, MemoryOptions(), effort) as session:
         feeds, start = gather_inputs(declared_inputs(session), inputs), time.perf_counter()

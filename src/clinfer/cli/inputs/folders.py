@@ -15,7 +15,9 @@ from clinfer.errors import InputError, OptionError
 
 
 @dataclass(frozen=True)
-class Item:
+class FileRun:
+    """One run among many, named after the file that sets it apart."""
+
     path: Path
     sources: Sequence[Source]
     """All that its run reads."""
@@ -23,7 +25,7 @@ class Item:
     """The file's own place and whole name, with .npz added, so that no two are alike."""
 
 
-def items_of(sources: Sequence[Source], input_count: int, output: Path | None) -> list[Item] | None:
+def items_of(sources: Sequence[Source], input_count: int, output: Path | None) -> list[FileRun] | None:
     """None if the arguments describe a single run."""
     folders = [source for source in sources if os.path.isdir(source.path)]
     for_one_input = input_count == 1
@@ -43,7 +45,7 @@ def items_of(sources: Sequence[Source], input_count: int, output: Path | None) -
             own = Source(source.name, path)
             together = [own] if for_one_input else [own if each == source else each for each in sources]
             saved_as = Path(f"{os.path.relpath(path, root)}.npz")
-            items[saved_as] = Item(path, together, saved_as)
+            items[saved_as] = FileRun(path, together, saved_as)
     return list(items.values())
 
 

@@ -36,7 +36,7 @@ def gather_inputs(infos: Sequence[TensorInfo], options: InputOptions) -> dict[st
 
 
 class ManyInputs:
-    """Reads the inputs of one run after another, and says how it made the first."""
+    """A reader of the inputs of one run after another, which says how it made the first."""
 
     def __init__(self, infos: Sequence[TensorInfo], options: InputOptions, runs: Sequence[Sequence[Source]]) -> None:
         every = [source for sources in runs for source in sources]

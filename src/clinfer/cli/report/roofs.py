@@ -41,6 +41,8 @@ _ORDINARY_FLOATS = 0x3F
 
 @dataclass(frozen=True)
 class Roofs:
+    """The measured limits of a device, for a roofline plot."""
+
     gflops: float
     """Of fp32 multiply-adds in registers, without tensor cores."""
     gbytes: float

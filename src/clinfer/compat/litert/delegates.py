@@ -34,7 +34,7 @@ WITHOUT_MEANING = (
 
 
 class Delegate:
-    """Only carries options: no library is loaded. `options` are for `Session`, and `threads` for a CPU device."""
+    """A stand-in for a delegate, which carries options and loads no library. `threads` is for a CPU device."""
 
     def __init__(self, library: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> None:
         given = {name: value for name, value in (options or {}).items() if name not in WITHOUT_MEANING}

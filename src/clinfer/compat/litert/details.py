@@ -25,7 +25,7 @@ _BLOCKWISE, _BLOCK_SIZE_FIELD = 2, 8
 
 @dataclass(frozen=True)
 class SignatureDef:
-    """Tensors' indices, by name in alphabetical order."""
+    """A TFLite signature: its subgraph, and its tensors' indices by name in alphabetical order."""
 
     subgraph: int
     inputs: dict[str, int]
@@ -33,6 +33,8 @@ class SignatureDef:
 
 
 class ModelFile:
+    """A TFLite file, read for the details that LiteRT reports."""
+
     def __init__(self, content: bytes) -> None:
         if content[4:8] != b"TFL3":
             raise failure(ModelError, ValueError, "the model is not in TFLite's format")

@@ -20,6 +20,8 @@ from clinfer.session import Session
 
 
 class OpResolverType(enum.Enum):
+    """LiteRT's choice of kernels, which has no effect here."""
+
     AUTO = 0
     BUILTIN = 1
     BUILTIN_REF = 2
@@ -27,6 +29,8 @@ class OpResolverType(enum.Enum):
 
 
 class SignatureRunner:
+    """One of a model's signatures, as a function of named inputs."""
+
     def __init__(self, subgraph: SubgraphView, signature: SignatureDef) -> None:
         self._subgraph, self._signature = subgraph, signature
 
@@ -51,7 +55,7 @@ class SignatureRunner:
 
 
 class Interpreter:
-    """Runs on the best OpenCL device, with or without a delegate. `clinfer_session` does the work."""
+    """LiteRT's interpreter, on the best OpenCL device with or without a delegate. `clinfer_session` does the work."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from clinfer.graph import Array, Shape
 
 
 class SubgraphView:
-    """Tensors go by their indices in the file."""
+    """One subgraph's input and output tensors, and its session. Tensors go by their indices in the file."""
 
     def __init__(self, file: ModelFile, index: int, options: Callable[[], Mapping[str, Any]]) -> None:
         self._file, self._index, self._options = file, index, options

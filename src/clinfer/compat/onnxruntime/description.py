@@ -22,7 +22,7 @@ Dimension = onnx.TensorShapeProto.Dimension
 
 @dataclass(frozen=True)
 class NodeArg:
-    """A free extent is its name, or None if it has none."""
+    """An input or output as ONNX Runtime describes it. A free extent is its name, or None if it has none."""
 
     name: str
     type: str
@@ -38,6 +38,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What a model's file says about itself."""
+
     producer_name: str
     graph_name: str
     domain: str

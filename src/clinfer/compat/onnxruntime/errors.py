@@ -5,35 +5,35 @@ from clinfer.errors import DeviceError, Error, InputError, ModelError, OptionErr
 
 
 class Fail(Error, RuntimeError):
-    pass
+    """ONNX Runtime's error for a failure of no other kind."""
 
 
 class InvalidArgument(Error, ValueError):
-    pass
+    """ONNX Runtime's error for a wrong input or option."""
 
 
 class NoSuchFile(Error, RuntimeError):
-    pass
+    """ONNX Runtime's error for a model's file that cannot be read."""
 
 
 class InvalidProtobuf(Error, RuntimeError):
-    pass
+    """ONNX Runtime's error for a file that is no ONNX model."""
 
 
 class InvalidGraph(Error, RuntimeError):
-    pass
+    """ONNX Runtime's error for a model that is found inconsistent at loading."""
 
 
 class NotImplemented(Error, RuntimeError):
-    pass
+    """ONNX Runtime's error for an operator or a feature that is not offered."""
 
 
 class EPFail(Error, RuntimeError):
-    pass
+    """ONNX Runtime's error for a failure of the device."""
 
 
 class RuntimeException(Error, RuntimeError):
-    pass
+    """ONNX Runtime's error for a layer that fails in a run."""
 
 
 def as_theirs(error: Error, loading: bool = False) -> Error:

@@ -17,6 +17,8 @@ log = logging.getLogger("clinfer")
 
 
 class GraphOptimizationLevel(IntEnum):
+    """ONNX Runtime's levels of graph optimisation, which have no effect here."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -25,11 +27,15 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
+    """ONNX Runtime's choice of running nodes in turn or together, which has no effect here."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(IntEnum):
+    """ONNX Runtime's orders of nodes, which have no effect here."""
+
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
@@ -37,6 +43,8 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, eq=False)
 class SessionOptions:
+    """ONNX Runtime's options for a session."""
+
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
@@ -98,6 +106,8 @@ def data_folder(options: SessionOptions) -> str | None:
 
 @dataclass(slots=True, eq=False)
 class RunOptions:
+    """ONNX Runtime's options for one run."""
+
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""

@@ -24,7 +24,10 @@ from clinfer.session import Session
 
 
 class InferenceSession:
-    """clinfer's own options go with the provider "OpenCLExecutionProvider". `clinfer_session` does the work."""
+    """ONNX Runtime's session, on an OpenCL device.
+
+    clinfer's own options go with the provider "OpenCLExecutionProvider". `clinfer_session` does the work.
+    """
 
     _defaults: ClassVar[Mapping[str, Any]] = {}
 

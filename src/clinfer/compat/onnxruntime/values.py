@@ -16,6 +16,8 @@ from clinfer.graph import Array, DType
 
 
 class OrtValue:
+    """ONNX Runtime's tensor. It is host memory, whatever device it names."""
+
     def __init__(self, array: Array) -> None:
         self._array = array
 
@@ -69,6 +71,8 @@ class OrtValue:
 
 
 class IOBinding:
+    """The inputs and outputs that are bound to a session for `run_with_iobinding`."""
+
     def __init__(self, session: Any) -> None:
         self._input_names = [each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())]
         self._output_names = [each.name for each in session.get_outputs()]

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class _SymbolInfo(ctypes.Structure):
+    """C's `Dl_info`, which `dladdr` fills in."""
+
     _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
 
 
@@ -72,7 +74,7 @@ def _check(context: "Context") -> None:
 
 IN_PROCESS = Quirk(
     "in-process",
-    "the calling thread runs a plan's compiled kernels itself, on arrays where they lie",
+    "the calling thread runs an executable's compiled kernels itself, on arrays where they lie",
     concerns=lambda device: device.is_pocl and device.kind == "cpu" and sys.platform == "linux",
     tried_on=("3.0", "3.1", "5.0", "6.0", "7.1"),
     only_where_tried=True,

@@ -21,7 +21,7 @@ log = logging.getLogger("clinfer")
 
 
 class CheckFailed(DeviceError):
-    """The driver does not behave as a quirk needs."""
+    """The error for a driver that does not behave as a quirk needs."""
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from clinfer.executable import Signature
+from clinfer.executable.signature import Signature
 from clinfer.graph.dims import formula, from_terms, terms_of
+
+_LARGEST_SHOWN = 1 << 24
 
 
 def conditions(signature: Signature) -> list[str]:
-    """Such as `batch*length <= 384`. Terms stand on the side where they are positive."""
+    """Such as `batch*length <= 384`. Bounds of many millions only keep indices in range, and are left out."""
     names = {dim.text: name for dim, name in signature.names.items()}
 
     def named(text: str) -> str:
@@ -19,6 +21,8 @@ def conditions(signature: Signature) -> list[str]:
 
 def _spelt(signature: Signature) -> Iterator[str]:
     for size, relation in signature.guards:
+        if abs(terms_of(size).get((), 0)) > _LARGEST_SHOWN:
+            continue
         left = from_terms((monomial, count) for monomial, count in terms_of(size).items() if count > 0)
         right, sign = left - size, str(relation)
         if isinstance(left, int):
