@@ -109,6 +109,17 @@ def test_signature_runners():
     assert_same(*map(program, pair(arithmetic())))
 
 
+def test_dims_go_with_the_delegate():
+    model = ModelWriter()
+    model.main.output(model.main.apply("NEG", [model.main.input("x", [-1, 2])]))
+    delegate = ours.load_delegate("clinfer", {"dims": "x_dim0=2:4"})
+    interpreter = ours.Interpreter(model_content=model.bytes(), experimental_delegates=[delegate])
+    interpreter.clinfer_session.prepare()
+    interpreter.allocate_tensors()
+    with pytest.raises(RuntimeError, match="from 2 to 4"):
+        interpreter.invoke()
+
+
 def test_shapes_that_depend_on_data():
     model = ModelWriter()
     main = model.main

@@ -172,12 +172,25 @@ def test_free_extents_can_be_fixed(override):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         getattr(options, f"add_free_dimension_override_by_{override[0]}")(override[1], 3)
+        options.add_free_dimension_override_by_name("absent", 2)
         session = ort.InferenceSession(CLASSIFIER, options)
+        (info,) = session.get_inputs()
+        with pytest.raises(Exception, match=r"Expected: 3|allows only 3"):
+            session.run(None, {info.name: np.zeros([2, *info.shape[1:]], np.float32)})
         return described(session), session.get_session_options().get_session_config_entry(
             "session.intra_op.allow_spinning"
         )
 
     assert opened(ours) == opened(theirs)
+
+
+@pytest.mark.parametrize("dims", [{"batch": (2, 8)}, "batch=2:8"])
+def test_dims_arrive_as_a_dict_or_as_text(dims):
+    session = ours.InferenceSession(CLASSIFIER, providers=[(OPENCL, {"dims": dims, "backends": "reference"})])
+    assert session.get_provider_options()[OPENCL]["dims"] == "batch=2:8"
+    (info,) = session.get_inputs()
+    with pytest.raises(ValueError, match="from 2 to 8"):
+        session.run(None, {info.name: np.zeros([9, *info.shape[1:]], np.float32)})
 
 
 def test_our_options_arrive_as_values_or_as_text(sessions, tmp_path):

@@ -60,9 +60,15 @@ def test_two_actors_share_a_tuning_file():
     assert report["gpu"] == "gpu" if has_gpu else "there is no GPU 0" in report["gpu"]
 
 
-@pytest.mark.parametrize("batch", ["batch", 1, 5, 24, 32])
-def test_batches_are_cut_or_filled_to_fit_the_model(batch):
-    predictor = Predictor(dense(batch), backends=["reference"])
+@pytest.mark.parametrize(
+    ("batch", "dims"),
+    [
+        *((batch, None) for batch in ("batch", 1, 5, 24, 32)),
+        *(("batch", {"batch": each}) for each in (5, (0, 7), (6, 10), (30, 40))),
+    ],
+)
+def test_batches_are_cut_or_filled_to_fit_the_model(batch, dims):
+    predictor = Predictor(dense(batch), backends=["reference"], dims=dims)
     columns = predictor({"id": np.arange(24), "x": X})
     assert list(columns) == ["id", "y"]
     np.testing.assert_allclose(columns["y"], Y, atol=1e-5)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from core.onnx_builder import oracle
 from released import command_surface, python_surface, tuned_model
@@ -97,6 +98,17 @@ def test_every_row_of_the_tuning_file_is_still_used(tuning_file, context_on):
     assert not unused and tuning_file.read_bytes() == before
     # A later release may add fields to a schedule.
     assert [row for row in rows if not any(set(row[4].split()) <= each for each in schedules)] == []
+
+
+def test_rows_for_exact_shapes_are_hits_when_dims_pins_those_shapes(tuning_file, context_on):
+    content, feeds = tuned_model.model_and_feeds()
+    model, dims = onnx.load_from_string(content), {}
+    for info, axis in ((0, 2), (0, 3), (1, 0)):
+        extent = model.graph.input[info].type.tensor_type.shape.dim[axis]
+        dims[f"extent{info}{axis}"], extent.dim_param = extent.dim_value, f"extent{info}{axis}"
+    with Session(model.SerializeToString(), context_on("cpu"), tuning_file=tuning_file, dims=dims) as session:
+        assert all(each.tuned for each in session.profile(feeds).kernels)
+        assert session.tuner.hits and not session.tuner.misses
 
 
 def test_a_row_with_an_unknown_schedule_is_kept_as_a_miss_until_tuned_again(tuning_file, context_on):
