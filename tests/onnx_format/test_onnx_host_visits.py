@@ -8,6 +8,7 @@ from onnx_format.free_dimensions import run_all
 from onnx_format.onnx_models import assert_close, floats, oracle, parsed
 
 from clinfer import Session
+from clinfer.session import internals
 
 NOISE = """g (float[n, m] x) => (float[n, m] a, float[n, m] b, float[n, m] c, float[3] d) {
     a = RandomNormalLike<mean=3.0, scale=2.0>(x)
@@ -49,6 +50,15 @@ def test_noise_is_new_for_each_run_and_node_and_has_its_distribution(built, cont
         assert abs(np.sort(fractions) - quantiles).max() < 1.95 / math.sqrt(a.size)
     correlations = np.corrcoef([a, b, c, np.roll(a, 1), second[0].ravel()]) - np.eye(5)
     assert abs(correlations).max() < 4 / math.sqrt(a.size)
+
+
+def test_prepare_compiles_the_noise_too(context_on):
+    model = parsed("g (float[n] x) => (float[n] y) { y = RandomUniformLike(x) }").SerializeToString()
+    with Session(model, context_on("cpu"), backends=["fused"], dims={"n": (2, 9)}) as session:
+        session.prepare()
+        prepared = internals(session)[1].compiled
+        assert session.run({"x": floats(7)})["y"].shape == (7,)
+        assert internals(session)[1].compiled == prepared
 
 
 def test_noise_with_a_seed_repeats():

@@ -8,7 +8,7 @@ import numpy as np
 from clinfer.formats.onnx.converters.base import Converter, HostOnly, StageBuilder, device_type
 from clinfer.formats.onnx.nodes import Node
 from clinfer.graph import DType, Shape, Tensor
-from clinfer.graph.limits import checked_shape
+from clinfer.graph.limits import MAX_TABLE, checked_shape, within
 from clinfer.graph.operators.base import require
 
 ENTROPY = "(entropy)"
@@ -37,7 +37,10 @@ def _fractions(b: StageBuilder, node: Node, shape: Shape, stream: int) -> Tensor
 def _shape_and_type(node: Node, like: Tensor | None) -> tuple[Shape, DType]:
     dtype = device_type(node.get("dtype") or (1 if like is None else like.dtype))
     require(dtype.kind == "f", "it cannot draw {}", dtype)
-    return checked_shape(node["shape"]) if like is None else like.shape, dtype
+    if like is not None:
+        return like.shape, dtype
+    within(math.prod(checked_shape(node["shape"])), MAX_TABLE, "the elements that it makes")
+    return tuple(node["shape"]), dtype
 
 
 def _uniform(b: StageBuilder, node: Node, like: Tensor | None = None) -> Tensor:
