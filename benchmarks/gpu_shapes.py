@@ -33,9 +33,12 @@ def in_turns(passes: dict[str, Callable[[int], Sequence[Runner]]], rounds: int) 
 
 
 def measure(name: str, precision: str, options: Options) -> Row:
+    import torch
     import torch_peers
 
     torch_peers.configure()
+    # cuDNN's attention builds a plan for each new shape, which would take the peer over ten times as long.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model, random = CATALOGUE[name], np.random.default_rng(0)
     path = model.path(seeded=options.seeded)
     module = torch_peers.plain(model.torch_module(seeded=options.seeded), precision)
