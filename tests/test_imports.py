@@ -13,11 +13,13 @@ INNER = {
     "graph": set(),
     "opencl": set(),
     "formats": {"graph"},
-    "passes": {"graph"},
-    "kernels": {"graph"},
-    "backends": {"graph", "passes"},
+    "targets": {"opencl"},
+    "executable": {"graph"},
+    "kernels": {"graph", "targets.target", "executable.tables"},
+    "compiler": {"graph", "formats.model", "kernels", "targets.target", "executable"},
     "tuning": {"opencl"},
-    "runtime": {"graph", "formats.model", "passes", "backends", "kernels", "tuning", "opencl"},
+    "runtime": {"graph", "executable", "opencl"},
+    "engine": {"graph", "formats.model", "kernels", "compiler", "executable", "runtime", "tuning", "opencl"},
 }
 """What each inner package may import. `formats.model` is the same for every format."""
 LIBRARIES = {

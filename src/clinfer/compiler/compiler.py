@@ -149,6 +149,7 @@ class Compiler:
             self._host_step(tracer, stage),
             stage.rest and self._entry(stage.rest, tracer.patterns_after(stage, stage.rest, {})),
         )
+        tracer.forget_values()
         return Compilation(executable, stage, cut, scheduled, assembly.places, tracer.guards)
 
     def _chained(self, commands: Sequence[Command], assembly: Assembly) -> tuple[Command, ...]:
@@ -164,7 +165,6 @@ class Compiler:
         step, inner = stage.host_step, {}
         if step is None:
             return None
-        tracer.forget_values()
 
         def entry_of(part: Part) -> EntryPoint:
             if part not in inner:

@@ -82,6 +82,7 @@ class Queue(Resource):
         self._unchecked: deque[Event] = deque()
         self._checking = threading.RLock()
         self._failure: OpenCLError | None = None
+        self._spent: object = ()
 
     def dispatch(
         self, kernel: Kernel, groups: tuple[int, ...], group_size: tuple[int, ...], *, event: bool = False
@@ -101,6 +102,7 @@ class Queue(Resource):
         finally:
             if commands:
                 self._track(*commands)
+        self._spent = ()
 
     def write(self, target: Buffer | Image, array: NDArray[Any], *, offset: int = 0, blocking: bool = True) -> Event:
         """Copy an array to the device. Unless `blocking`, leave the array unchanged until the event is done."""
@@ -206,7 +208,22 @@ class Queue(Resource):
                 for event in list(self._unchecked):
                     event._commands = ()
                 self._unchecked.clear()
+                self._spent = ()
         super().release()
+
+    def _wait_for_last(self) -> None:
+        """As `wait`, for a driver on which a failure fails all that follows.
+
+        The events are kept until the device is busy again, since releasing them takes as long as a small kernel.
+        """
+        with calls, self._checking:
+            events = list(self._unchecked)
+            self._failure = self._failure or failure_among(events[-1]._commands[-1:] if events else ())
+            self._spent = [event._commands for event in events], events
+            for event in events:
+                event._commands = ()
+                self._unchecked.popleft()
+        self._raise_failure()
 
     def _drain(self) -> None:
         """As `wait`, but silent about a failure that was raised before, which suits closing."""

@@ -35,7 +35,8 @@ class InProcessExecutor(DeviceExecutor):
         self._weights: dict[int, Any] = {n: resources.weights(each) for n, each in buffers if isinstance(each, Weights)}
         self._fill_in(chains)
 
-        self._buffer = resources.context.upload(np.zeros(self._first + len(self._table), np.int64))
+        self._buffer = resources.buffer(8 * (self._first + len(self._table)))
+        self._queue.fill(self._buffer, 0)
         kernel = program.kernel(tables.WORKERS_KERNEL)
         memory = bytes_of(self._queue, self._buffer)
         self._queue.dispatch(kernel.bind(self._buffer, self._workers.wanted, np.uint64(0)), (1,), (1,))

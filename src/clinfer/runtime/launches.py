@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from ctypes import c_int32, c_int64
 from typing import TYPE_CHECKING, NamedTuple
@@ -40,7 +41,9 @@ class Launches:
 
     def __init__(self, executor: Executor, resources: Resources, chained: bool) -> None:
         self.chained, self._resources = chained, resources
-        self._value, self._offset, self._buffers = executor.value, executor.offset, executor.executable.buffers
+        # Weakly, so that an executor which is dropped gives its memory back at once.
+        self._executor: Executor = weakref.proxy(executor)
+        self._buffers = executor.executable.buffers
         self._commands = [each.commands if chained else each.dispatches for each in executor.stretches]
         commands = [command for stretch in self._commands for command in stretch]
         programs = resources.build([c.source if isinstance(c, Chain) else c.kernel.source for c in commands])
@@ -52,7 +55,7 @@ class Launches:
         self._in_bytes: list[int] = []
         """The cells that the device wants in units."""
         self._first_cell = {command: self._fill_in(command) for command in commands}
-        self._memory = resources.context.buffer(4 * len(self._table) or 4)
+        self._memory = resources.buffer(4 * len(self._table) or 4)
         self._launch: dict[Dispatch | Chain, Launch] = {}
         for command, program in zip(commands, programs, strict=True):
             if isinstance(command, Chain):
@@ -110,8 +113,9 @@ class Launches:
         if numbers is self._numbers:
             return
         self._numbers = None
+        value = self._executor.value
         for launch, groups in self._resized:
-            launch._resize(self._value(groups))
+            launch._resize(value(groups))
         self._set(self._shifted, 0)
         if len(self._table):
             cells = self._table.filled(numbers)
@@ -150,7 +154,7 @@ class Launches:
         return arena.memory[arena.locate(operand.buffer)[0]]
 
     def _start(self, operand: Operand, turn: int) -> int:
-        return (self._starts[operand.buffer] + self._offset(operand, turn)) // operand.dtype.itemsize
+        return (self._starts[operand.buffer] + self._executor.offset(operand, turn)) // operand.dtype.itemsize
 
     def _set(self, starts: Sequence[_Start], turn: int) -> None:
         for kernel, index, operand in starts:

@@ -1,7 +1,7 @@
 """What the executables of one session share on its device."""
 
 from collections.abc import Sequence
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Resources:
     ) -> None:
         self.context, self.reuse_tensors, self.flush_period = context, reuse_tensors, flush_period
         self.check_each_launch = check_each_launch
-        self.transfers = Transfers(context)
+        self.transfers = Transfers(context, check_each_launch)
         self.fault = context.upload(np.zeros(1, np.int32))
         self.fault_may_be_set = False
         self.counter = context.upload(np.zeros(1, np.uint32))
@@ -41,6 +41,7 @@ class Resources:
         self._share_scratch, self._progress = share_scratch, progress
         self._scratch: dict[int, Buffer] = {}
         self._weights: WeakValueDictionary[object, Buffer | Image] = WeakValueDictionary()
+        self._lent: WeakSet[Buffer] = WeakSet()
         self._workers: WorkerPool | None = None
         self._parent: Resources | None = None
 
@@ -77,10 +78,16 @@ class Resources:
     def weight_bytes(self) -> int:
         return sum(memory.nbytes for memory in self._weights.values())
 
+    def buffer(self, nbytes: int) -> Buffer:
+        """For one executable. It goes when that does, or with the rest."""
+        buffer = self.context.buffer(nbytes)
+        self._lent.add(buffer)
+        return buffer
+
     def scratch(self, sizes: Sequence[int]) -> list[Buffer]:
         """Buffers of at least these sizes. One that is outgrown is released, and executables then bind again."""
         if not self._share_scratch:
-            return [self.context.buffer(nbytes) for nbytes in sizes]
+            return [self.buffer(nbytes) for nbytes in sizes]
         for number, nbytes in enumerate(sizes):
             held = self._scratch.get(number)
             if held is not None and held.nbytes < nbytes:
@@ -93,5 +100,5 @@ class Resources:
         if self._workers:
             self._workers.release()
         self.transfers.release()
-        for memory in (self.fault, self.counter, *self._scratch.values(), *self._weights.values()):
+        for memory in (self.fault, self.counter, *self._scratch.values(), *self._weights.values(), *self._lent):
             memory.release()

@@ -21,8 +21,8 @@ _NO_BYTES: Array = np.empty(0, np.uint8)
 class Transfers:
     """Between `begin` and `end`, transfers may still be under way."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, check_each: bool = True) -> None:
+        self._context, self._check_each = context, check_each
         self._staged = not context.device.shares_host_memory
         self._staging: PinnedMemory | None = None
         self._bytes = _NO_BYTES
@@ -68,7 +68,10 @@ class Transfers:
             self._arrivals.append((array.reshape(-1).view(np.uint8), room))
 
     def end(self, queue: Queue) -> None:
-        queue.wait()
+        if self._check_each:
+            queue.wait()
+        else:
+            queue._wait_for_last()
         for target, room in self._arrivals:
             if room.size < 2 * PIECE:
                 target[:] = room
