@@ -14,6 +14,7 @@ from clinfer.formats.onnx.converters.sampling import with_sample_counts
 from clinfer.formats.onnx.functions import Functions, domain_of
 from clinfer.formats.onnx.nodes import Block, Node
 from clinfer.formats.onnx.order import in_order
+from clinfer.formats.onnx.stacked_lists import stack_in_loops
 from clinfer.formats.onnx.tensors import NAME, TensorReader, declared
 from clinfer.formats.onnx.wire import Message
 from clinfer.graph import Constant, Layer
@@ -107,6 +108,7 @@ class Reader:
         )
         results = [info.name for info in outputs]
         nodes = in_order(list(with_sample_counts(self._nodes(messages, replace(context, scope=scope)))), results)
+        stack_in_loops(nodes, results)
         own = {*local.values(), *(name for node in nodes for name in node.outputs)}
         read = dict.fromkeys([*(name for node in nodes for name in node.reads), *results])
         return Block(nodes, tuple(inputs), tuple(outputs), tuple(name for name in read if name not in own))

@@ -21,7 +21,10 @@ def _split(b: StageBuilder, node: Node, x: Tensor, split: Tensor | None = None) 
     return parts
 
 
-def _join(b: StageBuilder, node: Node, parts: list[Tensor]) -> Tensor:
+def _join(b: StageBuilder, node: Node, parts: list[Tensor] | Tensor) -> Tensor:
+    if isinstance(parts, Tensor) and node.get("new_axis"):  # A loop has stacked them already.
+        return b.move_axis(parts, 0, node["axis"])
+    assert isinstance(parts, list), "its input is no sequence"
     return compose.stack(b, parts, node["axis"]) if node.get("new_axis") else b.concat(parts, node["axis"])
 
 
