@@ -113,12 +113,12 @@ class Direct(Schedule):
         summing = sums("half" if self.half else product.scalar, widest(product.run, 4))
         if self.half:
             # An overflow stays in the sums as infinity or NaN. The second loop is plain, to need no more registers.
-            size = " + ".join(f"sizes{f'.s{lane}' * (lanes > 1)}" for lane in range(lanes))
+            size = " + ".join(f"magnitudes{f'.s{lane}' * (lanes > 1)}" for lane in range(lanes))
             least = LEAST_PRODUCT * self.rows * width
             summing += f"""
-                {vector_type("float", lanes)} sizes = 0.0f;
+                {vector_type("float", lanes)} magnitudes = 0.0f;
                 {each_row} {{
-                    {each_vector} sizes += fabs(total[i][j]);
+                    {each_vector} magnitudes += fabs(total[i][j]);
                 }}
                 const float size = {size};
                 if (!(size < INFINITY && size >= {literal(least, "float")} * {product.depth})) {{
