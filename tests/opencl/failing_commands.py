@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import gc
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -103,6 +104,7 @@ def outcomes(prepare):
     for spared in itertools.count():
         with Context(device) as context:
             use = prepare(context)
+            gc.collect()  # Of earlier trials, whose memory would otherwise be unmapped in the middle of this one.
             countdown.value = spared
             try:
                 kept = use()
