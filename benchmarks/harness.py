@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,10 @@ GROUPS = {
 }
 
 
-def make_parser(description: str | None, models: Sequence[str], device: str) -> argparse.ArgumentParser:
-    epilog = f"groups: {', '.join(GROUPS)}. models: {', '.join(CATALOGUE)}."
+def make_parser(
+    description: str | None, models: Sequence[str], device: str, known: Collection[str] = CATALOGUE
+) -> argparse.ArgumentParser:
+    epilog = f"groups: {', '.join(GROUPS)}. " * (known is CATALOGUE) + f"models: {', '.join(known)}."
     parser = argparse.ArgumentParser(description=description, epilog=epilog)
     parser.add_argument("--models", nargs="+", default=models, help=f"models or groups (default: {' '.join(models)})")
     parser.add_argument("--seeded", action="store_true", help="seeded weights for the ONNX models: no download")
@@ -59,11 +61,11 @@ def add_tuning(parser: argparse.ArgumentParser, level: str = "rapid") -> None:
     )
 
 
-def parse(parser: argparse.ArgumentParser) -> tuple[Options, Device]:
+def parse(parser: argparse.ArgumentParser, known: Collection[str] = CATALOGUE) -> tuple[Options, Device]:
     """The options, with groups of models spelt out, and the device that they select."""
     options = parser.parse_args()
     options.models = list(dict.fromkeys(name for given in options.models for name in GROUPS.get(given, [given])))
-    if unknown := [name for name in options.models if name not in CATALOGUE]:
+    if unknown := [name for name in options.models if name not in known]:
         parser.error(f"no model or group is named {', '.join(unknown)}")
     try:
         with Context(options.device, threads=options.threads) as context:
