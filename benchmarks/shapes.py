@@ -85,7 +85,10 @@ def _names(path: Path) -> list[str]:
 
 @contextmanager
 def _opened(path: Path, options: Options, cache: Path, dims: Mapping[str, Any]) -> Iterator[clinfer.Session]:
-    with Context(options.device, threads=options.threads, cache=ProgramCache(cache)) as context, harness.no_results() as empty:
+    with (
+        Context(options.device, threads=options.threads, cache=ProgramCache(cache)) as context,
+        harness.no_results() as empty,
+    ):
         settings = {"tuning_file": options.tuning_file or empty, "family": options.family, "dims": dims}
         with clinfer.Session(path, context, backends=["fused"], **settings) as session:
             yield session

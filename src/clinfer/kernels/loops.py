@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from clinfer.kernels.index import LANE, Index, variable, vector
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.sizes import Size, divides, is_fixed
+from clinfer.kernels.sizes import Size, blocks, divides, is_fixed
 
 
 def unrolled(name: str, count: int) -> str:
@@ -27,6 +27,26 @@ def even_shares(count: int) -> list[int]:
     """Sizes of block that divide a count with little left over, and a few small ones."""
     parts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 2048)
     return sorted({-(-count // each) for each in parts} | {min(count, few) for few in (1, 2, 4, 8)})
+
+
+def even_blocks(extent: Size, most: int, others: Size, threads: int) -> Size:
+    """Into how many blocks to deal a free extent, so that threads finish together. Each makes `others` work-items."""
+    unit = threads // math.gcd(threads, others) if is_fixed(others) and others < 4 * threads else 1
+    return blocks(extent, most * unit) * unit
+
+
+def dealt(extent: Size, tile: int, count: Size, which: str) -> tuple[str, str]:
+    """Where a block begins and ends, if `count` of them share an extent's tiles evenly. It may have none."""
+    begin, end = (
+        f"(int)(({block} * {blocks(extent, tile)} + {count - 1}) / {count}) * {tile}"
+        for block in (f"(long){which}", f"({which} + 1L)")
+    )
+    return begin, end
+
+
+def items_wanted(count: Size, threads: int, each: int) -> int:
+    """How many work-items a typical count should make. A free one makes more, since it may turn out smaller."""
+    return threads * each * (1 if is_fixed(count) else 4)
 
 
 def sweep(

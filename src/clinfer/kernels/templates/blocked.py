@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Index, variable
-from clinfer.kernels.loops import even_shares, share, sweep
+from clinfer.kernels.loops import dealt, even_blocks, even_shares, share, sweep
 from clinfer.kernels.product import Product
 from clinfer.kernels.register_tile import CACHE_LINE, RegisterTiled, Tile, Walk, register_tile, tiles_for
 from clinfer.kernels.scope import Scope
@@ -102,10 +102,7 @@ class _BlockedKernel:
         self.free = not is_fixed(product.rows)
         if self.free:
             across = product.batch * self.column_blocks
-            threads = kernel.target.compute_units
-            # Unless the columns keep the threads equally busy, the rows must.
-            unit = threads // math.gcd(threads, across) if is_fixed(across) and across < 4 * threads else 1
-            self.row_blocks = blocks(product.rows, self.height * unit) * unit
+            self.row_blocks = even_blocks(product.rows, self.height, across, kernel.target.compute_units)
             self.row = variable("(first_row + row)", product.rows)
         else:
             self.row = variable("row_block", self.row_blocks) * self.height + variable("row", self.height)
@@ -201,10 +198,7 @@ class _BlockedKernel:
         tall, rows = self.schedule.rows, self.product.rows
         if not self.free:
             return f"const int rows = {share(rows, self.height, 'row_block')};"
-        first, end = (
-            f"(int)(({block} * {blocks(rows, tall)} + {self.row_blocks - 1}) / {self.row_blocks}) * {tall}"
-            for block in ("(long)row_block", "(row_block + 1L)")
-        )
+        first, end = dealt(rows, tall, self.row_blocks, "row_block")
         return f"""
             const int first_row = {first}, end_row = {end};
             const int rows = (end_row < {rows} ? end_row : {rows}) - first_row;

@@ -1,7 +1,7 @@
 """Attention on a CPU. Each lane of a vector is a query, so softmax needs no work across lanes and has no tail."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from clinfer.kernels.computation import Computation
@@ -11,7 +11,7 @@ from clinfer.kernels.loops import share, sweep
 from clinfer.kernels.register_tile import Tile, Walk, register_tile
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.sizes import blocks, typical
+from clinfer.kernels.sizes import blocks, is_fixed, typical
 from clinfer.kernels.values import Memory, Value, vector_type
 from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
@@ -38,11 +38,23 @@ class BlockedAttention(Schedule):
         heads, lanes = Heads(computation), target.lanes
         queries, keys = typical(heads.queries), typical(heads.keys)
         rows = 4 if lanes == 8 else 8
-        vectors = min((3, 2, 1), key=lambda count: (queries + -queries % (count * lanes)) * (1 + 0.4 / count))
+
+        def spare(span: int) -> float:
+            """The lanes without a query: for a free length, on average."""
+            return -queries % span if is_fixed(heads.queries) else span / 2
+
+        vectors = min((3, 2, 1), key=lambda count: (queries + spare(count * lanes)) * (1 + 0.4 / count))
         tiles = -(-queries // (lanes * vectors))
         parts = max(-(-4 * target.compute_units // typical(heads.count)), -(-queries // 256))
         schedule = cls(lanes, vectors, rows, -(-tiles // parts), -(-keys // rows // -(-keys // 256)))
-        return schedule if schedule.fits(computation, target) else cls(min(lanes, 8), 1, 4, 1, 1)
+        # Free lengths get room to be longer than is typical, or a short last part would copy all the keys again.
+        roomy = schedule
+        if not is_fixed(heads.queries) and parts == 1:
+            roomy = replace(roomy, tiles=min(2 * tiles, -(-256 // (lanes * vectors))))
+        if not is_fixed(heads.keys):
+            roomy = replace(roomy, block=min(2 * roomy.block, 256 // rows))
+        fitting = (each for each in (roomy, schedule) if each.fits(computation, target))
+        return next(fitting, cls(min(lanes, 8), 1, 4, 1, 1))
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         return {"vectors": (1, 2, 3, 4), "rows": (4, 6, 8, 12, 16), "tiles": (1, 2, 4, 8, 16), "block": (4, 8, 16, 32)}

@@ -6,7 +6,7 @@ from typing import Self
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import ZERO, unflatten, variable, vector
-from clinfer.kernels.loops import sweep, sweep_between
+from clinfer.kernels.loops import items_wanted, sweep, sweep_between
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.sizes import Size, blocks, divides, divides_by_formula, is_fixed, product, typical, widest
 from clinfer.kernels.writer import KernelCode, KernelWriter
@@ -41,7 +41,8 @@ class Map(Schedule):
             return cls(lanes if size > 256 * target.compute_units else 1, 1, min(128, target.max_group_size))
         if lanes < 4 and size >= target.lanes:
             lanes = target.lanes
-        return cls(lanes, power_of_two_within(size // lanes // (8 * target.compute_units), 512, 1 << 14), 1)
+        items = items_wanted(computation.main.size, target.compute_units, 8)
+        return cls(lanes, power_of_two_within(size // lanes // items, 512, 1 << 14), 1)
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         spread = {"run": powers_of_two(64, 1 << 16)} if target.cpu else {"group": powers_of_two(32, 512)}

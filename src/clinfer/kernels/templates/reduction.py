@@ -10,6 +10,7 @@ from clinfer.graph.operators.reduction import identity
 from clinfer.kernels.arithmetic import COMBINING
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import ZERO, Index, Position, unflatten, variable, vector
+from clinfer.kernels.loops import items_wanted
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, divides, product, typical, widest
@@ -70,7 +71,8 @@ class Reduction(Schedule):
             if rows.along and lanes < 8:
                 lanes = power_of_two_within(length // 2 + 1, 1, target.lanes)
             vectors = count if rows.along else count // lanes
-            return cls(lanes, 1, 1, max(vectors // (8 * target.compute_units), 8192 // length, 1))
+            items = items_wanted(rows.count, target.compute_units, 8)
+            return cls(lanes, 1, 1, max(vectors // items, 8192 // length, 1))
         most = min(target.max_group_size, 256)
         if target.family == "mobile":
             return cls(

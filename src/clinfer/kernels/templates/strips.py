@@ -8,7 +8,7 @@ from typing import Self
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import Index, Position, unflatten, variable
-from clinfer.kernels.loops import even_shares, share, sweep, sweep_between
+from clinfer.kernels.loops import dealt, even_blocks, even_shares, share, sweep, sweep_between
 from clinfer.kernels.product import Product
 from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_tile, tiles_for
 from clinfer.kernels.scope import Scope
@@ -21,7 +21,8 @@ NARROWEST = 5
 DEEPEST = 1200
 """Beyond this a panel of weights leaves the cache, and copying every window costs little beside the products."""
 STRIP_BYTES = 64 << 10
-STRETCH_LINES, LONGEST_STRETCH = 4, 256
+SHORTEST_STRETCH, LONGEST_STRETCH = 16, 256
+STRETCH_LINES = 4
 """A line of free width is cut into stretches so short that the strip has room for this many lines of them."""
 
 
@@ -56,7 +57,7 @@ class _Picture:
             return self.pixels
         room = STRIP_BYTES // (4 * self.channels * self.reach(0, min(typical(self.lines), STRETCH_LINES)))
         pixels = min((room - self.reach(1, 1)) // self.strides[1], 2 * typical(self.pixels), LONGEST_STRETCH)
-        return max(pixels // tile_rows, 1) * tile_rows
+        return max(max(pixels, SHORTEST_STRETCH) // tile_rows, 1) * tile_rows
 
     def padded_width(self, tile_rows: int) -> int:
         """Of the strip."""
@@ -128,7 +129,9 @@ class Strips(RegisterTiled):
 
         span = tile.width * self.panels
         bands, column_blocks = blocks(picture.lines, self.lines), -(-picture.filters // span)
-        stretches = blocks(picture.pixels, picture.stretch(self.rows)) if picture.free else 1
+        others = bands * picture.groups * column_blocks
+        stretches = even_blocks(picture.pixels, picture.stretch(self.rows), others, kernel.target.compute_units)
+        stretches = stretches if picture.free else 1
         image, first_line = variable("image", picture.images), variable("band", bands) * self.lines
         group = variable("group", picture.groups)
         panel = variable("column_block", column_blocks) * self.panels + variable("panel", self.panels)
@@ -144,12 +147,12 @@ class Strips(RegisterTiled):
 
         if picture.free:
             # Stretches are of about one length. The last tile hangs over the end of the line, into zeros.
-            tiles = blocks(picture.pixels, tile.rows)
+            begin, end = dealt(picture.pixels, tile.rows, stretches, "stretch")
             place = f"""
                 const int stretch = part % {stretches}, band = part / {stretches} % {bands};
                 const int image = part / {stretches * bands};
-                const int begin = (int)((long)stretch * {tiles} / {stretches}) * {tile.rows};
-                const int end = (int)((stretch + 1L) * {tiles} / {stretches}) * {tile.rows};
+                const int begin = {begin}, end = {end};
+                if (begin == end) return;
                 {_stretch_bounds(picture)}"""
             begin, end, first, offset = "begin", "end", "x", "(first - begin)"
             inside = f" && pixel < {picture.pixels}"
@@ -188,7 +191,7 @@ class Strips(RegisterTiled):
                     }}
                 }}
             }}"""
-        return kernel.finish(body, picture.images * bands * stretches * picture.groups * column_blocks)
+        return kernel.finish(body, picture.images * stretches * others)
 
     def _copy_line(self, kernel: KernelWriter, picture: _Picture, strip: Memory, image: Index, group: Index) -> str:
         """Line `y` of the source, or padding, into `line` of the strip."""
@@ -277,7 +280,7 @@ def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
         return item * (-(-items // target.compute_units) + (0.2 if fixed else 0.7) * (target.compute_units > 1))
 
     # With free extents, the work-items seldom come out even among the threads.
-    fixed, best = is_fixed(picture.lines, picture.pixels), []
+    fixed, best = is_fixed(picture.images, picture.lines, picture.pixels), []
     tiles = tiles_for(pixels, target)
     for tile in sorted(tiles, key=lambda tile: line_cycles(tile) * -(-picture.filters // tile.width))[:4]:
         across = even_shares(-(-picture.filters // tile.width))

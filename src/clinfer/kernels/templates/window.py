@@ -8,6 +8,7 @@ from typing import Self
 from clinfer.kernels.arithmetic import COMBINING
 from clinfer.kernels.computation import Computation, Step
 from clinfer.kernels.index import LANE, ZERO, Index, unflatten, variable, vector
+from clinfer.kernels.loops import items_wanted
 from clinfer.kernels.schedule import Schedule, powers_of_two
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, divides, is_fixed, product, typical, widest
@@ -77,10 +78,8 @@ class Window(Schedule):
             pixels = 4 if tiles > 8192 * target.compute_units else 2 if tiles > 1024 * target.compute_units else 1
             return cls(lanes, min(pixels, width), 1, min(128, target.max_group_size))
         pixels = min((7, 4, 6, 5, 3, 2), key=lambda count: (width + -width % count) * (1 + 1 / count))
-        lines = math.prod(outer)
-        return cls(
-            lanes, min(pixels, width), max(lines // (4 * target.compute_units), 4096 // (width * channels), 1), 1
-        )
+        run = math.prod(outer) // items_wanted(product(computation.main.shape[:-2]), target.compute_units, 4)
+        return cls(lanes, min(pixels, width), max(run, 4096 // (width * channels), 1), 1)
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         lines = typical(product(computation.main.shape[:-2]))
