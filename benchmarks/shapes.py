@@ -69,7 +69,7 @@ def _text_lines(batch: int, width: int) -> Feeds:
     return _picture(batch, 48, width)
 
 
-_SIDES = range(96, 1024 + 1, 32)
+_SIDES = range(160, 1024 + 1, 32)
 WORKLOADS = {
     "minilm-queries": Workload(_minilm, _tokens, [range(1, 2), range(4, 65)], 10, (1, 13)),
     "minilm-batches": Workload(_minilm, _tokens, [range(1, 9), range(1, 129)], 8, (1, 128)),
@@ -119,12 +119,13 @@ def _select(session: clinfer.Session, names: Sequence[str], shapes: Sequence[Ext
         engine.runner.select(engine.make, entry, blanks)
 
 
-def _builds_after_restart(
+def _after_restart(
     path: Path, options: Options, cache: Path, dims: Mapping[str, Any], shapes: Sequence[Extents]
-) -> int:
+) -> tuple[int, int]:
+    """The executables that the shapes take, met in random order, and the programs that had to be built for them."""
     with _opened(path, options, cache, dims) as session:
         _select(session, list(dims), shapes)
-        return _builds(session)
+        return _executables(session), _builds(session)
 
 
 def _turn(run: Run, all_feeds: Sequence[Feeds]) -> tuple[float, list[Outputs]]:
@@ -174,11 +175,8 @@ def measure(name: str, options: Options, cache: Path) -> tuple[Row, Row]:
             to_pinned = _compare(ours, _runner(pinned), [[feeds] * work.round] * options.rounds)[2]
         _select(session, names, drawn)
         later = _executables(session) - prepared + _builds(session) - built
-    with _opened(path, options, cache, dims) as session:
-        _select(session, names, drawn)
-        selected = _executables(session)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        rebuilt = process.submit(_builds_after_restart, path, options, cache, dims, drawn[::-1]).result()
+        selected, rebuilt = process.submit(_after_restart, path, options, cache, dims, drawn).result()
     times: Row = {
         "model": name,
         "ONNX Runtime, ms": their_ms,
