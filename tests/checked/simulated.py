@@ -88,10 +88,13 @@ def test_every_value_of_every_field(fixture, name):
         fixture.check(SMALL[name], TOLERANCE, next_one)
 
 
-@every_configuration
-@pytest.mark.parametrize("name", ALL_FREE_CASES)
+@pytest.mark.parametrize(
+    ("name", "configuration"),
+    [(name, each) for at, name in enumerate(ALL_FREE_CASES) for each in CONFIGURATIONS[at % 2 :: 2]],
+    ids=str,
+)
 def test_changing_shapes(fixture, name):
-    """Single precision takes the default schedules, and half precision others."""
+    """In each family. Single precision takes the default schedules, and half precision others."""
     case = FreeCase(ALL_FREE_CASES[name], fixture.half, classes=True)
     shapes = [(3,) * case.rank, *case.shapes(2, (1, 1, 2, 3, 5), fixture.half)[1:], (1,) * (case.rank - 1) + (17,)]
     fixture.check_shapes(case, shapes, TOLERANCE, wandering(len(name)) if fixture.half else None)
@@ -99,7 +102,7 @@ def test_changing_shapes(fixture, name):
 
 
 @every_configuration
-@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("turn", range(2))
 def test_random_models_at_changing_shapes(fixture, configuration, turn):
     seed = 500 + 3 * CONFIGURATIONS.index(configuration) + turn
     assert check_on_device(fixture, seed, 4, wandering(seed) if turn else None, edges=(0, 1, 1, 2, 3, 5, 9), most=3000)

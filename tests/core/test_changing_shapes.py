@@ -65,7 +65,9 @@ def test_a_model_takes_one_executable_for_each_class(context, make):
                 assert_close(got[name], wanted[name], 1e-4, f"{name} for {feeds['x0'].shape}")
         _, engine, _ = internals(session)
         assert engine.compiled <= 4
-        assert not any(each.executable.signature.pins for each in engine.runner.executors())
+        pinned = {name for each in engine.runner.executors() for name in each.executable.signature.pins}
+        # A recurrent layer is compiled apart for a batch of one.
+        assert pinned <= ({"batch"} if make is recurrent else set())
 
 
 def shapes_for(case, seed=0):

@@ -136,9 +136,11 @@ def test_decisions_hold_wherever_their_guards_do(seeds=range(400)):
     assert solved > len(seeds) // 10
 
 
-@pytest.mark.parametrize(
-    "use", [int, float, range, np.zeros, lambda n: n / 2, lambda n: 0.5 * n, lambda n: [0] * int(n), "{:,}".format]
-)
+PLAIN_USES = [int, float, range, np.zeros, "{:,}".format, lambda n: n / 2, lambda n: 0.5 * n, lambda n: 2**n]
+PLAIN_USES += [lambda n: np.arange(9) == n, lambda n: n != np.arange(9), lambda n: np.arange(9) < n]
+
+
+@pytest.mark.parametrize("use", PLAIN_USES)
 def test_a_use_as_a_plain_number_pins(use):
     guards = guards_at((4, 2, 3))
     with guards.active():

@@ -84,7 +84,9 @@ class Dim(_Whole):
     def __format__(self, spec: str) -> str:
         return format(int(self), spec) if spec else repr(self)
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, np.ndarray):
+            return int(self) == other
         if isinstance(other, Dim) and self.text == other.text:
             return True
         guards = ACTIVE.get()
@@ -94,11 +96,11 @@ class Dim(_Whole):
             return False
         return guards.is_zero(self - (other if isinstance(other, Dim) else int(other)))
 
-    def __ne__(self, other: object) -> bool:
-        return not self == other
+    def __ne__(self, other: object) -> Any:
+        return int(self) != other if isinstance(other, np.ndarray) else not self == other
 
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(self != 0)
 
     def __index__(self) -> int:
         return _guards(self).pinned(self)
@@ -119,6 +121,9 @@ class Dim(_Whole):
 
     def __pow__(self, power: Any) -> Any:  # type: ignore[override]
         return math.prod([self] * power) if type(power) is int and 0 <= power <= 8 else int(self) ** power
+
+    def __rpow__(self, base: Any) -> Any:  # type: ignore[override]
+        return base ** int(self)
 
     __add__ = __radd__ = _symbolic(_sum, operator.add)
     __mul__ = __rmul__ = _symbolic(_product, operator.mul)
