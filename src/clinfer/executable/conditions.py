@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from clinfer.executable.signature import Signature
 from clinfer.graph.dims import formula, from_terms, terms_of
 
-_LARGEST_SHOWN = 1 << 24
+_LARGEST_SHOWN = 500_000
 
 
 def conditions(signature: Signature) -> list[str]:
-    """Such as `batch*length <= 384`. Bounds of many millions only keep indices in range, and are left out."""
+    """Such as `batch*length <= 384`. Bounds of half a million and more concern overflow, and are left out."""
     names = {dim.text: name for dim, name in signature.names.items()}
 
     def named(text: str) -> str:

@@ -84,11 +84,16 @@ class Signature:
                 if isinstance(wanted, Dim) and wanted.text not in values:
                     values[wanted.text] = np.maximum(given, 1).astype(float)  # Products may be beyond 64 bits.
                 passing &= value_of(wanted, values) == given
+        left, holds = np.arange(count), passing.copy()
         with np.errstate(all="ignore"):
             for size, relation in self.guards:
+                if not holds.all():  # Each guard is tried only on those that passed all before it.
+                    values = {text: np.broadcast_to(each, len(left))[holds] for text, each in values.items()}
+                    left, holds = left[holds], holds[holds]
                 try:
                     value = value_of(size, values)
                 except KeyError:
                     continue
-                passing &= value >= 0 if relation == ">=" else (value == 0) == (relation == "==")
+                holds &= value >= 0 if relation == ">=" else (value == 0) == (relation == "==")
+                passing[left] = holds
         return passing
