@@ -77,7 +77,9 @@ class MemoryOptions:
 
 
 _Level = Annotated[Level | None, _option(_TUNER, "rapid (the default), normal or exhaustive.", metavar="LEVEL")]
-_Budget = Annotated[float | None, _option(_TUNER, "The most time to spend on tuning.", metavar="SECONDS")]
+_Budget = Annotated[
+    float | None, _option(_TUNER, "The most time to spend on tuning each size class.", metavar="SECONDS")
+]
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,11 @@ class Engine:
         assert self.tuner and self.resources
         trial = at_typical_shape(guards)
         with trial.active():
-            self.tuning_results += self.tuner.tune(tasks_for(kernels, self.compiler, self.resources, trial.values))
+            tasks = tasks_for(kernels, self.compiler, self.resources, trial.values)
+            labels = {task.label for task in tasks}
+            of_other_executables = [label for label in self.tuner.postponed if label not in labels]
+            self.tuning_results += self.tuner.tune(tasks)
+            self.tuner.postponed += of_other_executables
 
     def fall_back(self, error: DeviceError) -> None:
         """From now on, executables keep below the limit that the error showed. Any other error is raised again."""

@@ -21,7 +21,7 @@ def tune(options: ModelOptions, inputs: InputOptions, effort: EffortOptions, to_
     """Measure schedules for a model's kernels, and store the fastest."""
     with opened(options, inputs, MemoryOptions(), effort) as session:
         feeds, start = gather_inputs(declared_inputs(session), inputs), time.perf_counter()
-        _run_each_class(session, feeds, session_dims(inputs))
+        _run_each_class(session, feeds, dims := session_dims(inputs))
         results, spent_ms = internals(session)[1].tuning_results, 1e3 * (time.perf_counter() - start)
         if to_json:
             tuner = session.tuner
@@ -29,7 +29,7 @@ def tune(options: ModelOptions, inputs: InputOptions, effort: EffortOptions, to_
             kernels = [_facts(each) for each in results]
             print_json({"device": device_name(session), **stored, "spent_ms": spent_ms, "kernels": kernels})
         elif results:
-            _report(results, spent_ms)
+            _report(results, spent_ms, "for a run in each size class" if dims else "a run")
         else:
             say("Nothing to measure: no kernel lacks a result at this level.")
 
@@ -51,7 +51,7 @@ def _facts(result: TuningResult) -> dict[str, Any]:
     return facts | {"skipped": len(result.skipped)}
 
 
-def _report(results: Sequence[TuningResult], spent_ms: float) -> None:
+def _report(results: Sequence[TuningResult], spent_ms: float, unit: str) -> None:
     rows = [
         (
             each.label,
@@ -68,6 +68,6 @@ def _report(results: Sequence[TuningResult], spent_ms: float) -> None:
     before = duration(sum(each.uses * each.default_ms for each in results))
     after = duration(sum(each.uses * each.best_ms for each in results))
     say()
-    say(f"Tuned {counted(len(results), 'kernel')} in {duration(spent_ms)}: from {before} a run to {after}.")
+    say(f"Tuned {counted(len(results), 'kernel')} in {duration(spent_ms)}: from {before} to {after} {unit}.")
     if skipped := sum(len(each.skipped) for each in results):
         say(f"Skipped {counted(skipped, 'candidate')} that failed or computed something else.")
