@@ -10,7 +10,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx_format.onnx_models import Fixed, compare, floats, integers, one_node, parsed
-from onnx_format.stage_driver import run_model
+from onnx_format.stage_driver import run_model, traced
 
 from clinfer.errors import ModelError, UnsupportedError
 from clinfer.formats import load_model
@@ -68,7 +68,7 @@ def test_sparse_tensors(places):
 
 def test_weights_are_views_of_the_file():
     data = memoryview(matmul().SerializeToString())
-    (weights,) = (node for node in load_onnx(data, None).start.trace({"x0": X}).graph.nodes if node.constant)
+    (weights,) = (node for node in traced(load_onnx(data, None).start, {"x0": X}).graph.nodes if node.constant)
     assert np.shares_memory(weights.constant.array(), np.frombuffer(data, np.uint8))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
+from onnx_format.stage_driver import traced
 from tflite_format.oracle import SHARED, assert_same, litert, needs_shared
 from tflite_format.writer import ModelWriter, Type, options
 
@@ -127,7 +128,7 @@ def test_weights_after_the_flatbuffer(run):
 def test_weights_are_the_same_constants_for_every_shape():
     halves = np.ones((600, 8), np.float16)
     model = load_model(with_weights(lambda graph: graph.apply("DEQUANTIZE", [graph.constant(halves)])).bytes())
-    graphs = [model.start.trace({"x": X[:rows]}).graph for rows in (1, 3)]
+    graphs = [traced(model.start, {"x": X[:rows]}).graph for rows in (1, 3)]
     first, second = ([node.constant.key for node in graph.nodes if node.constant] for graph in graphs)
     assert first == second != []
 
