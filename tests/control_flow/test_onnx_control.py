@@ -114,6 +114,22 @@ def test_a_scan_of_any_length_along_any_axis(directions, executor, context_on):
         assert_compiled(session, 1, loops=1)
 
 
+def test_a_list_that_is_appended_to_and_stacked_stays_on_the_device(executor, context_on):
+    model = graph(
+        "(float[3, 5] x, int64 n) => (float[3, K, 5] y, float[3, 5] z, float[K, 3, 5] u)",
+        """none = SequenceEmpty()
+        rows, z, more = Loop(n, yes, none, x, none) <body = f (int64 i, bool c, seq(float[3, 5]) s, float[3, 5] v,
+                seq(float[3, 5]) p) => (bool d, seq(float[3, 5]) t, float[3, 5] w, seq(float[3, 5]) q) {
+            d = Identity(c)  w = Cos(v)  t = SequenceInsert(s, w)  q = SequenceInsert(p, v)
+        }>
+        y = ConcatFromSequence<axis = -2, new_axis = 1>(rows)
+        u = ConcatFromSequence<axis = 0, new_axis = 1>(more)""",
+    )
+    with opened(model, executor, context_on) as session:
+        agree(session, model, counts(4, 1, 9))
+        assert_compiled(session, 1, loops=1)
+
+
 def test_an_untaken_branch_does_not_run(executor, context_on):
     """Both guard the same gather, which is out of range when they are not taken."""
     branch = """If(fits) <then_branch = a () => (float[5] r, float k) { r = Gather(x, n)  k = Identity(bar) },

@@ -63,6 +63,7 @@ def tiles_for(rows: int, target: Target) -> list[Tile]:
             for vectors in (1, 2, 3, 4)
             for tall in range(3, min((registers - vectors - 1) // vectors, 16 if vectors == 1 else 14) + 1)
         }
+        | {Tile(target.lanes, 1, vectors) for vectors in (4, 8) if rows == 1}  # One row keeps no weights in registers.
     )
 
 

@@ -133,6 +133,7 @@ class _BlockedKernel:
             kernel.target.clang
             and product.packable
             and not streams
+            and product.rows != 1  # which reads its weights once and in order, as the processor foresees
             and math.prod(product.panels(width).shape) >= PREFETCHED_ELEMENTS
         ):
             prefetched = -(-width // schedule.tiles)
