@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from control_flow.sessions import EACH_EXECUTOR, agree, assert_compiled, opened
 from onnx_format.onnx_models import Fixed, floats, one_node
-from tflite_format.oracle import assert_same, litert
+from tflite_format.oracle import Case, assert_same, litert, state, weights
 from tflite_format.writer import ModelWriter, options
 
 from clinfer import InputError
@@ -70,6 +70,20 @@ def test_a_sequence_length_out_of_range_is_an_input_error(executor, context_on):
         agree(session, model, [feeds(5, 3)])
 
 
+@EACH_EXECUTOR
+def test_a_tflite_layer_on_a_stored_sequence(executor, context_on):
+    operands = [
+        weights(2, 3, WIDTH),
+        weights(HIDDEN, WIDTH),
+        weights(HIDDEN, HIDDEN),
+        weights(HIDDEN),
+        state(2, HIDDEN),
+    ]
+    model, feeds = Case("UNIDIRECTIONAL_SEQUENCE_RNN", operands, options("SequenceRNN")).build()
+    with opened(model, executor, context_on) as session:
+        assert_same(list(session.run(feeds).values()), litert(model, feeds))
+
+
 @pytest.mark.slow
 @EACH_EXECUTOR
 def test_a_tflite_lstm_of_any_length(executor, context_on):
@@ -79,11 +93,11 @@ def test_a_tflite_lstm_of_any_length(executor, context_on):
     def per_gate(*shape):
         return [graph.constant(floats(*shape, seed=gate) / 3) for gate in range(4)]
 
-    weights = [*per_gate(HIDDEN, WIDTH), *per_gate(HIDDEN, HIDDEN), None, None, None, *per_gate(HIDDEN), None, None]
+    stored = [*per_gate(HIDDEN, WIDTH), *per_gate(HIDDEN, HIDDEN), None, None, None, *per_gate(HIDDEN), None, None]
     states = [graph.tensor(np.float32, (2, HIDDEN), isVariable=True) for _ in range(2)]
     settings = options("UnidirectionalSequenceLSTM", fusedActivationFunction=4)
     x = graph.input("x", (2, -1, WIDTH))
-    graph.output(graph.apply("UNIDIRECTIONAL_SEQUENCE_LSTM", [x, *weights, *states], settings))
+    graph.output(graph.apply("UNIDIRECTIONAL_SEQUENCE_LSTM", [x, *stored, *states], settings))
     with opened(model.bytes(), executor, context_on) as session:
         for steps in (9, 2, 3, 48, 17):
             feeds = {"x": floats(2, steps, WIDTH)}

@@ -81,7 +81,7 @@ def _tuning_seeds():
         rows.put("gemm_lhs_reshaped_f32;4;2;1")
         for each, scheduled in zip(work, planning.write_kernels(work, target), strict=True):
             key = tuning_key(each.computation, target)
-            entry = table.Entry(Choice((scheduled.schedule.items, 1, 1), str(scheduled.schedule)), "normal")
+            entry = table.StoredResult(Choice((scheduled.schedule.items, 1, 1), str(scheduled.schedule)), "normal")
             rows.put(table.result_row(table.task_id(key, "device"), entry, 1.0, 2.0, key))
         found.append((rows.text().encode(), work, target))
     return found

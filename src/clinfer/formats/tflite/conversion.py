@@ -56,8 +56,9 @@ def folded(subgraph: Subgraph) -> Subgraph:
                 results = convert(Node(b, operator, tensor_of))
             except InputError as error:
                 raise ModelError(str(error)) from error
-            for slot, tensor in results.items():
-                slot.constant = tensor.constant
-        else:
-            kept.append(operator)
+            if all(tensor.constant for tensor in results.values()):  # A recurrent layer's loop does not fold.
+                for slot, tensor in results.items():
+                    slot.constant = tensor.constant
+                continue
+        kept.append(operator)
     return replace(subgraph, operators=tuple(kept))
