@@ -137,7 +137,10 @@ class Strips(RegisterTiled):
         panel = variable("column_block", column_blocks) * self.panels + variable("panel", self.panels)
         start = product.packed_offset(kernel, group, panel, Index(), Index())
         pixel = variable("pixel", picture.pixels)
+        # A lane that takes several k reads a little past the last line, or past each line of a stretch.
         overrun = -walk.loops[-1][0] % together
+        past = f"line * {pitch} + needed * {picture.channels}" if picture.free else f"copied * {pitch}"
+        clear = f"for (int k = 0; k < {overrun}; k++) strip[{past} + k] = 0;" * bool(overrun)
 
         def finish(scope: Scope, at: Index) -> None:
             row = variable("(pixel - first)", tile.rows)
@@ -168,10 +171,11 @@ class Strips(RegisterTiled):
             const int lines = {share(picture.lines, self.lines, "band")};
             const int columns = {share(picture.filters, span, "column_block")};
             const int copied = (lines - 1) * {picture.strides[0]} + {picture.reach(0, 1)};
-            {f"for (int k = 0; k < {overrun}; k++) strip[copied * {pitch} + k] = 0;" * bool(overrun)}
+            {clear * (not picture.free)}
             #pragma nounroll
             for (int line = 0; line < copied; line++) {{
                 const int y = {first_line * picture.strides[0] - picture.top} + line;
+                {clear * picture.free}
                 {self._copy_line(kernel, picture, strip, image, group)}
             }}
             #pragma nounroll
