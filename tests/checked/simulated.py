@@ -1,5 +1,6 @@
 """What test_under_oclgrind.py runs inside the simulator. A test here fails if Oclgrind prints any report."""
 
+import operator
 import re
 import time
 from collections import Counter
@@ -19,7 +20,7 @@ from clinfer.diagnosis.cases import REPRESENTATIVE
 from clinfer.diagnosis.fixture import Configuration, WrongResult, wandering
 from clinfer.diagnosis.free_extents import FreeCase
 from clinfer.kernels import FAMILIES
-from clinfer.opencl import Context
+from clinfer.opencl import Context, builder
 
 PORTABLE = [family for family in FAMILIES if family != "nvidia"]
 CONFIGURATIONS = [Configuration(family, "fused", precision) for precision in ("fp32", "fp16") for family in PORTABLE]
@@ -30,6 +31,12 @@ every_configuration = pytest.mark.parametrize("configuration", CONFIGURATIONS, i
 
 def reports(capfd):
     return re.sub(r"(?m)^\d+ warnings? generated\.$", "", capfd.readouterr().err).strip()
+
+
+@pytest.fixture(autouse=True)
+def build_on_this_thread(monkeypatch):
+    """On another, Oclgrind's check for uninitialised values crashes if the program has a constant array."""
+    monkeypatch.setattr(builder, "shielded", operator.call)
 
 
 @pytest.fixture(scope="session")
