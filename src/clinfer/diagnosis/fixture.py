@@ -44,6 +44,8 @@ class WrongResult(DeviceError):
 
 
 class Configuration(NamedTuple):
+    """A family of kernels, a back end and a precision to check a device with."""
+
     family: str | None
     backend: str = "fused"
     precision: str = "fp32"
@@ -108,7 +110,7 @@ class _GivenGraph:
 
 
 class Fixture:
-    """One device, used in one way."""
+    """A device in one configuration, which runs graphs and checks their results."""
 
     def __init__(self, context: Context, configuration: Configuration) -> None:
         self.context, self.configuration, self.half = context, configuration, configuration.precision == "fp16"

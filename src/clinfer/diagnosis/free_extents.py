@@ -22,7 +22,10 @@ ODD_EXTENTS = (1, 2, 3, 4, 7, 8, 19, 33)
 
 
 class _FreeBuilder(GraphBuilder):
-    """Its weights are the same at every shape. An input whose shape has formulas gets no values."""
+    """A graph builder for free extents.
+
+    Its weights are the same at every shape. An input whose shape has formulas gets no values.
+    """
 
     def _drawn(self, shape: Shape, dtype: DTypeLike, draw: Callable[[np.random.Generator], Any]) -> Tensor:
         if not is_symbolic(shape):

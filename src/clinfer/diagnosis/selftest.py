@@ -28,7 +28,10 @@ MOST_LOSSES_IN_A_ROW = 5
 
 
 class Check(NamedTuple):
-    """`seed` picks other schedules than the defaults, unless it is 0."""
+    """One case of the self-test, in one configuration.
+
+    `seed` picks other schedules than the defaults, unless it is 0.
+    """
 
     family: str
     precision: str
@@ -41,7 +44,10 @@ class Check(NamedTuple):
 
 @dataclass
 class Outcome:
-    """`detail` is a message, a build log or a crashed driver's last words. Only a failure has it, and `sources`."""
+    """The result of one check.
+
+    `detail` is a message, a build log or a crashed driver's last words. Only a failure has it, and `sources`.
+    """
 
     check: str
     status: Status
@@ -53,6 +59,8 @@ class Outcome:
 
 @dataclass
 class Report:
+    """The outcomes of a self-test, with the device and the versions that it ran on."""
+
     versions: dict[str, str]
     device: dict[str, Any]
     family: str

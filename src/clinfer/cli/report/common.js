@@ -1,4 +1,4 @@
-// The data, what is selected, and the only two ways in which elements are made. Strings always become text nodes.
+// The data, what is selected, and the only two functions that make elements. Strings always become text nodes.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
