@@ -119,6 +119,11 @@ def _select(session: clinfer.Session, names: Sequence[str], shapes: Sequence[Ext
         engine.runner.select(engine.make, entry, blanks)
 
 
+def _in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
 def _after_restart(
     path: Path, options: Options, cache: Path, dims: Mapping[str, Any], shapes: Sequence[Extents]
 ) -> tuple[int, int]:
@@ -175,8 +180,7 @@ def measure(name: str, options: Options, cache: Path) -> tuple[Row, Row]:
             to_pinned = _compare(ours, _runner(pinned), [[feeds] * work.round] * options.rounds)[2]
         _select(session, names, drawn)
         later = _executables(session) - prepared + _builds(session) - built
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        selected, rebuilt = process.submit(_after_restart, path, options, cache, dims, drawn).result()
+    selected, rebuilt = _in_new_process(_after_restart, path, options, cache, dims, drawn)
     times: Row = {
         "model": name,
         "ONNX Runtime, ms": their_ms,
@@ -211,7 +215,8 @@ def _report(options: Options, device: Device) -> None:
     failures, results = Failures(), []
     for name in options.models:
         with failures.recorded(name), tempfile.TemporaryDirectory() as cache:
-            results.append(measure(name, options, Path(cache)))
+            # A quirk checks itself once in a process, and its program belongs in each model's cache.
+            results.append(_in_new_process(measure, name, options, Path(cache)))
             note_row({**results[-1][0], **results[-1][1]})
     print_table("A run on a shape never seen, with compiles left out:", [times for times, _ in results])
     print_table("What is compiled, from an empty cache:", [counts for _, counts in results])
