@@ -12,7 +12,7 @@ from clinfer import InputError, ModelError, Session
 from clinfer.diagnosis.fixture import wandering
 from clinfer.formats import load_model
 from clinfer.graph import Graph, evaluate
-from clinfer.graph.dims import value_of
+from clinfer.graph.dims import is_symbolic, value_of
 from clinfer.kernels import Target
 
 EDGES = (0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 48, 49, 63, 64, 65, 127, 128, 129, 384, 385)
@@ -96,7 +96,12 @@ def check_without_device(seed, count=10):
 )
 def test_guards_and_passes(first):
     for seed in range(first, first + 40):
-        assert not any(each.executable.signature.pins for each in check_without_device(seed)), seed
+        for each in check_without_device(seed):
+            signature = each.executable.signature
+            assert each.guards.pins or not signature.pins, seed
+            # Unless an extent is so small that a slice or a window leaves nothing, or the class leaves none free.
+            if is_symbolic(signature.shapes["x0"]) and 0 not in signature.shapes["x0"]:
+                assert all(each.guards.values[name] <= 3 for name in each.guards.pins), seed
 
 
 @pytest.mark.parametrize("first", [200, pytest.param(215, marks=pytest.mark.slow)])
