@@ -18,7 +18,10 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Backends:
-    """`device` is "fused", "layered", or None if the host comes first and so takes everything."""
+    """The back ends that a session was given.
+
+    `device` is "fused", "layered", or None if the host comes first and so takes everything.
+    """
 
     device: str | None
     fallback: bool

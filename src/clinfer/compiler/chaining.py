@@ -30,7 +30,9 @@ def chained_on_cpu(
         return tuple(commands)
     source, kinds = chain.program(list(links.values()))
     kind_of = dict(zip(links, kinds, strict=True))
-    return _joined(commands, lambda run, _: [Chain(source, tuple(run), tuple(kind_of[each] for each in run))])
+    return _joined(
+        commands, lambda run, _: [Chain(source, tuple(run), tuple(kind_of[each] for each in run), chain.threads)]
+    )
 
 
 def chained_on_gpu(

@@ -61,7 +61,10 @@ class Compilation:
 
 
 class Compiler:
-    """Without a target it compiles for the host, with every dimension fixed: that is the reference back end."""
+    """The compiler of one model for one target.
+
+    Without a target it compiles for the host, with every dimension fixed: that is the reference back end.
+    """
 
     def __init__(
         self, options: Options, target: Target | None, chain: PersistentKernel | WorkStealingChain | None = None

@@ -28,7 +28,10 @@ _SIMPLE = ("add", "sub", "mul", "neg", "max", "min", "where", "cast", "not", "an
 
 @dataclass(eq=False)
 class Group:
-    """`refusal` is why the group runs on the host, if it does. `inputs` include constants."""
+    """The nodes of one kernel, of one loop or branch, or of one step on the host.
+
+    `refusal` is why the group runs on the host, if it does. `inputs` include constants.
+    """
 
     anchor: Tensor
     refusal: str | None = None
@@ -76,6 +79,8 @@ def fuse(graph: Graph, refusal: Callable[[Tensor], str | None], across_layers: b
 
 
 class _Fusion:
+    """One pass over a graph that puts each node in a group, or inlines it."""
+
     def __init__(self, graph: Graph, across_layers: bool) -> None:
         self.graph, self.across_layers = graph, across_layers
         self.consumers = graph.consumers()

@@ -11,7 +11,10 @@ LONG = 4096
 
 
 class SizeClass(NamedTuple):
-    """Up to `most` in the product of the free extents, schedules suit a batch of `batch`, each of size `item`."""
+    """A range of sizes.
+
+    Up to `most` in the product of the free extents, schedules suit a batch of `batch`, each of size `item`.
+    """
 
     most: float
     batch: int

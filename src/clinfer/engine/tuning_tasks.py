@@ -148,7 +148,8 @@ class KernelTuning:
             with suppress(BuildError, CheckFailed):  # The model will then launch its kernels singly too.
                 source, kind = self._built_with_others(chain, choice, code)
                 return _ChainedTrial(
-                    InProcessExecutor(whole((Chain(source, (dispatch,), (kind,)),)), self._resources), *data
+                    InProcessExecutor(whole((Chain(source, (dispatch,), (kind,), chain.threads),)), self._resources),
+                    *data,
                 )
         return _KernelTrial(QueueExecutor(whole((dispatch,)), self._resources), *data)
 

@@ -70,7 +70,8 @@ class Chain:
     """Dispatches as the links of one program. They can be launched singly too, with the same results.
 
     A chain on a CPU shares its program with the executable's other chains, and `kinds` says which of the program's
-    functions each link is. A persistent kernel on a GPU has `groups` work-groups of `group_size`.
+    functions each link is. It is written for `groups` threads. A persistent kernel on a GPU has
+    `groups` work-groups of `group_size`.
     """
 
     source: str
@@ -82,7 +83,9 @@ class Chain:
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """Runs its body `count` times, or until `condition` is false.
+    """A loop.
+
+    It runs its body `count` times, or until `condition` is false.
 
     If it ends early, and after an odd number of rounds, each of `states` is copied from its second place to its first.
     """
@@ -96,7 +99,7 @@ class Repeat:
 
 @dataclass(frozen=True, eq=False)
 class Branch:
-    """Reads one bool, and runs one of two bodies."""
+    """A choice. It reads one bool, and runs one of two bodies."""
 
     condition: Operand
     then: tuple[Command, ...]
@@ -105,7 +108,10 @@ class Branch:
 
 @dataclass(frozen=True, eq=False)
 class Evaluate:
-    """Computes a graph with NumPy, from operands for its inputs into operands for its outputs."""
+    """A step on the host.
+
+    It computes a graph with NumPy, from operands for its inputs into operands for its outputs.
+    """
 
     graph: Graph
     operands: tuple[Operand, ...]

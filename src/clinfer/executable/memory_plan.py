@@ -18,7 +18,7 @@ MOST_PAIRS = 500_000
 
 
 class Lifetime(NamedTuple):
-    """From the step that writes a tensor to the last that reads it, both included."""
+    """The life of a tensor. It lasts from the step that writes a tensor to the last that reads it, both included."""
 
     first: int
     last: int
@@ -27,6 +27,8 @@ class Lifetime(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryPlan(Generic[Key]):
+    """Where each tensor lies in an arena."""
+
     offsets: Mapping[Key, int]
     span: int
     buffers: tuple[int, ...]

@@ -17,7 +17,10 @@ Matcher = Callable[[Mapping[str, Any]], tuple[int, ...] | None]
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """Each extent or element is a number that it must equal, or a free dimension that it gives the value of."""
+    """The values that an executable holds for.
+
+    Each extent or element is a number that it must equal, or a free dimension that it gives the value of.
+    """
 
     shapes: Mapping[str, Shape]
     numbers: Mapping[str, tuple[Any, ...]]

@@ -88,6 +88,8 @@ class HostNode:
 
 @dataclass(frozen=True)
 class Model:
+    """A loaded model: what it declares, and where tracing starts."""
+
     format: str
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]

@@ -80,7 +80,7 @@ def _fold_cost(op: str, inputs: Sequence[Tensor], attrs: dict[str, Any], size: i
 
 
 class Builder:
-    """New tensors are credited to `layers`. Axes may be negative here."""
+    """The maker of tensors. New tensors are credited to `layers`. Axes may be negative here."""
 
     def __init__(self) -> None:
         self._layers: tuple[Layer, ...] = ()

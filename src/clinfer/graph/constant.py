@@ -1,6 +1,6 @@
 """Values known before a run.
 
-A large one is a recipe, followed only when its numbers are needed. So planning a new shape does not touch the
+A large one is a recipe, followed only when its numbers are needed. So tracing does not touch the
 weights, and the host keeps no second copy of what is on the device.
 """
 
@@ -21,7 +21,7 @@ SMALL = 2048
 
 
 class Constant:
-    """Two constants with the same `key` hold the same numbers."""
+    """An array that is known before a run. Two constants with the same `key` hold the same numbers."""
 
     __slots__ = ("_array", "_compute", "_key", "_sources", "backing", "dtype", "shape")
 

@@ -22,14 +22,16 @@ from clinfer.graph.tensor import Layer
 
 
 class Guard(NamedTuple):
-    """`size relation 0`"""
+    """A condition on the free dimensions: `size relation 0`."""
 
     size: int
     relation: Literal[">=", "==", "!="]
 
 
 class Guards:
-    """Answers the questions that a compilation asks of dimensions, and records the answers.
+    """The guards of one compilation.
+
+    It answers the questions that a compilation asks of dimensions, and records the answers.
 
     A compilation learns of the present shape in no other way. So all the shapes that pass its guards would have
     compiled to the same, and which of them came first does not matter.

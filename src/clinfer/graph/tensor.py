@@ -21,7 +21,9 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Quantization:
-    """real = scale × (stored − zero point), for the whole tensor or for each index along `axis`."""
+    """How stored integers stand for real numbers: real = scale × (stored − zero point), for the whole tensor or for
+    each index along `axis`.
+    """
 
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]

@@ -18,7 +18,7 @@ from clinfer.targets.target import Target
 
 
 class ItemCost(NamedTuple):
-    """Of one work-item: cycles of arithmetic and loads from local memory in a step, and registers."""
+    """The cost of one work-item: cycles of arithmetic and loads from local memory in a step, and registers."""
 
     arithmetic: float
     loads: float
@@ -51,8 +51,11 @@ class Costs(NamedTuple):
 
 @dataclass(frozen=True)
 class Staged(Schedule):
-    """Each of the `slices` takes its own `depth` of every step along the sum, which fills a large GPU when the result
-    is small. Local memory holds `stages` steps."""
+    """A schedule that streams tiles through local memory.
+
+    Each of the `slices` takes its own `depth` of every step along the sum, which fills a large GPU when the result is
+    small. Local memory holds `stages` steps.
+    """
 
     costs: ClassVar[Costs] = Costs()
     rows: int

@@ -14,7 +14,10 @@ Reader = Callable[[Scope, Index, Index], Value]
 
 
 class Heads:
-    """Kernels name the head `head`. `depth` is the features of a query or key, and `width` those of a value."""
+    """The extents and operands of one attention.
+
+    Kernels name the head `head`. `depth` is the features of a query or key, and `width` those of a value.
+    """
 
     def __init__(self, computation: Computation) -> None:
         self._step = step = computation.main

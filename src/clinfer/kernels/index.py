@@ -23,7 +23,9 @@ class IndexAtom(NamedTuple):
 
 
 class Index:
-    """offset + Σ weight × atom. The variable `lane` stands for all the elements of a vector at once."""
+    """An integer expression for a position: offset + Σ weight × atom. The variable `lane` stands for all the elements
+    of a vector at once.
+    """
 
     __slots__ = ("_hash", "has_lane", "offset", "terms")
 

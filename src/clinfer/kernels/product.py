@@ -12,7 +12,9 @@ from clinfer.targets.target import Target
 
 
 class Product:
-    """A convolution's rows are its pixels, its depth is taps × channels, and its batch is its groups.
+    """A contraction as batches of matrix products.
+
+    A convolution's rows are its pixels, its depth is taps × channels, and its batch is its groups.
 
     `run` is how many consecutive k lie side by side in the left operand.
     """

@@ -12,7 +12,10 @@ from clinfer.targets.target import Target
 
 @dataclasses.dataclass(frozen=True)
 class Schedule(abc.ABC):
-    """A subclass is a template, and its fields, all whole numbers, are the choices that the template leaves open."""
+    """One way to carry out a computation.
+
+    A subclass is a template, and its fields, all whole numbers, are the choices that the template leaves open.
+    """
 
     name: ClassVar[str]
     switches: ClassVar[tuple[str, ...]] = ()

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class Scope:
-    """`lanes` is the width of the vectors here. What was computed once, here or in an outer scope, is used again."""
+    """A block of statements.
+
+    `lanes` is the width of the vectors here. What was computed once, here or in an outer scope, is used again.
+    """
 
     def __init__(self, writer: KernelWriter, lanes: int = 1, outer: Scope | None = None) -> None:
         self.writer = writer

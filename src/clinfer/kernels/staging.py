@@ -15,7 +15,10 @@ from clinfer.kernels.writer import KernelWriter
 
 @dataclass(frozen=True)
 class Tiling:
-    """A work-group of `items` computes `height` × `width` results, `step` of the sum at a time."""
+    """The tiles of a contraction in local memory.
+
+    A work-group of `items` computes `height` × `width` results, `step` of the sum at a time.
+    """
 
     height: int
     width: int
@@ -55,7 +58,7 @@ class Tiling:
 
 
 class _Locator(Scope):
-    """Finds where a value lies in memory, without loading it."""
+    """A scope that finds where a value lies in memory, without loading it."""
 
     def __init__(self, writer: KernelWriter, lanes: int) -> None:
         super().__init__(writer, lanes)
@@ -72,7 +75,10 @@ class _Locator(Scope):
 
 
 class Staging:
-    """Kernels get the variables `item`, `batch`, `row_group` and `panel`, and in the loop `left` and `right`."""
+    """The writer of the loop that streams tiles.
+
+    Kernels get the variables `item`, `batch`, `row_group` and `panel`, and in the loop `left` and `right`.
+    """
 
     def __init__(self, kernel: KernelWriter, tiling: Tiling) -> None:
         self.kernel, self.tiling, self.product = kernel, tiling, Product(kernel.computation)

@@ -38,6 +38,8 @@ class Parameter(NamedTuple):
 
 
 class LocalArray(NamedTuple):
+    """An array that a kernel keeps in local memory."""
+
     type: str
     name: str
     length: int
@@ -69,6 +71,8 @@ class KernelCode:
 
 
 class KernelWriter:
+    """One kernel as it is written: its arguments, local arrays and functions so far."""
+
     def __init__(self, computation: Computation, target: Target) -> None:
         self.computation = computation
         self.target = target

@@ -12,7 +12,10 @@ from clinfer.runtime.resources import Resources
 
 
 class Arena:
-    """The first shape gets just what it needs. A later one moves the tensors only if it outgrows some tensor's room."""
+    """One executable's view of the scratch memory.
+
+    The first shape gets just what it needs. A later one moves the tensors only if it outgrows some tensor's room.
+    """
 
     def __init__(self, buffers: Sequence[Storage], resources: Resources) -> None:
         self._buffers, self._resources = buffers, resources

@@ -27,8 +27,8 @@ class InProcessExecutor(DeviceExecutor):
     def __init__(self, executable: Executable, resources: Resources) -> None:
         super().__init__(executable, resources)
         self._queue, self._workers = resources.context.queue, resources.workers
-        self._threads = resources.context.device.compute_units
         chains = [each for each in each_command(executable.commands) if isinstance(each, Chain)]
+        self._threads = chains[0].groups
         (program,) = resources.build([chains[0].source])
         used = (operand.buffer for each in executable.dispatches() for operand in each.operands)
         buffers = ((number, executable.buffers[number]) for number in dict.fromkeys(used))

@@ -43,6 +43,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Profile:
+    """The times of one run."""
+
     device: str
     kernels: tuple[KernelTime, ...]
     spans: tuple[Span, ...]

@@ -33,7 +33,7 @@ class QueueExecutor(DeviceExecutor):
     def __init__(self, executable: Executable, resources: Resources) -> None:
         super().__init__(executable, resources)
         self._resources, self._queue, self._has_run = resources, resources.context.queue, False
-        self._has_chains = any(isinstance(each, Chain) and each.groups for each in each_command(executable.commands))
+        self._has_chains = any(isinstance(each, Chain) and not each.kinds for each in each_command(executable.commands))
         self._checks_indices = any(each.kernel.checks_indices for each in executable.dispatches())
         self._on_host = [(name, each.buffer) for name, each in executable.inputs.items() if name not in self._fed]
         self._built: dict[bool, Launches] = {}

@@ -9,7 +9,10 @@ from clinfer.graph.dims import Dim
 
 
 class SizeTable:
-    """Each cell is a size, plus the place of one of the executable's buffers if it has one."""
+    """The table from which kernels read sizes and places.
+
+    Each cell is a size, plus the place of one of the executable's buffers if it has one.
+    """
 
     def __init__(self, places: Mapping[int, int]) -> None:
         """`places` tells where each formula stands among an executor's numbers."""

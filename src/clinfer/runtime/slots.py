@@ -9,7 +9,9 @@ Allocate = Callable[[int], Buffer]
 
 
 class StreamSlot:
-    """Allocates for one item of a stream, and for later ones again.
+    """The device memory of one item of a stream.
+
+    It allocates for one item of a stream, and for later ones again.
 
     A run that is given a slot may return before its kernels end. It then copies their report of faults to `fault`.
     """

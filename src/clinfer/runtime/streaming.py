@@ -21,6 +21,8 @@ Run = Callable[[Values, Allocate | None], Values]
 
 
 class _Item(NamedTuple):
+    """An item whose kernels are queued."""
+
     slot: StreamSlot
     inputs: Values
     outputs: Values
@@ -28,7 +30,10 @@ class _Item(NamedTuple):
 
 
 class Pipeline:
-    """The next item's kernels are queued before the last one's end. The host waits between the two queues."""
+    """A stream in flight.
+
+    The next item's kernels are queued before the last one's end. The host waits between the two queues.
+    """
 
     def __init__(self, context: Context, run: Run) -> None:
         self._context, self._run = context, run

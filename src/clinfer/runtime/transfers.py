@@ -19,7 +19,10 @@ _NO_BYTES: Array = np.empty(0, np.uint8)
 
 
 class Transfers:
-    """Between `begin` and `end`, transfers may still be under way."""
+    """The copies of one run between the host and the device.
+
+    Between `begin` and `end`, transfers may still be under way.
+    """
 
     def __init__(self, context: Context, check_each: bool = True) -> None:
         self._context, self._check_each = context, check_each

@@ -38,7 +38,7 @@ def target_for(context: Context, family: str | None = None, *, quirks: bool = Tr
         obstacle = INLINE_PTX.obstacle(context) if quirks else "quirks are switched off"
         raise OptionError(f"the 'nvidia' family needs the quirk {INLINE_PTX.name}, and {obstacle}")
     cpu = family == "cpu"
-    # A compiled kernel's own limit can be lower still. Planning then starts again under that.
+    # A compiled kernel's own limit can be lower still. Compiling then starts again under that.
     items = min(device.max_group_size, device.max_item_sizes[0], large_groups.ITEMS if on(LARGE_GROUPS) else 256)
     local_memory = device.local_memory if cpu else min(device.local_memory, 64 << 10)
     if family == "nvidia" and on(LARGE_LOCAL_MEMORY):

@@ -7,6 +7,8 @@ FAMILIES = ("cpu", "desktop", "mobile", "nvidia")
 
 @dataclass(frozen=True)
 class Target:
+    """What the compiler may assume of a device."""
+
     family: str
     compute_units: int
     max_group_size: int

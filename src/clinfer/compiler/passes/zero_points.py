@@ -37,6 +37,6 @@ def _move(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | No
     for view in reversed(views):
         unsigned = with_inputs(b, view, [unsigned])
     axes = range(weights.rank - 1) if node.op == "conv" else [weights.rank - 2]
-    # A constant shift goes inside the sum, which then stays a recipe: planning a new shape must not read the weights.
+    # A constant shift goes inside the sum, which then stays a recipe: compiling must not read the weights.
     sums = b.reduce(b.mul(weights, shift) if shift.constant else weights, "sum", axes)
     return b.add(with_inputs(b, node, [unsigned, weights]), sums if shift.constant else b.mul(sums, shift))

@@ -14,6 +14,8 @@ from clinfer.graph.operators.base import require
 
 
 class Body(NamedTuple):
+    """The body of a loop that the host drives."""
+
     run: Callable[[Sequence[Any]], list[Any]]
     rounds: Rounds
 

@@ -25,6 +25,8 @@ HANDLINGS = {
 
 
 class OperatorCoverage(NamedTuple):
+    """Where one operator runs."""
+
     operator: str
     """Qualified by its domain, outside the standard one."""
     handling: str

@@ -19,7 +19,7 @@ MOST_RESERVED = 2**23
 """Elements set aside for the scan outputs of a loop that may end early. A host that drives it needs no such room."""
 
 
-class Scope(NamedTuple):
+class GraphScope(NamedTuple):
     """The graph that a node is traced into. `inline` traces a block there, from its inputs to its outputs."""
 
     builder: StageBuilder
@@ -37,7 +37,7 @@ class Traced(NamedTuple):
     rounds: Tensor | None = None
 
 
-def trace_if(scope: Scope, node: Node, condition: Tensor) -> Traced:
+def trace_if(scope: GraphScope, node: Node, condition: Tensor) -> Traced:
     then, otherwise = node.body("then_branch"), node.body("else_branch")
     with on_device(scope.builder):
         return Traced(
@@ -53,7 +53,7 @@ def _origin(body: Block, name: str, through: Sequence[str] = ("Identity",)) -> s
     return name
 
 
-def _always_continues(scope: Scope, body: Block) -> bool:
+def _always_continues(scope: GraphScope, body: Block) -> bool:
     origin = _origin(body, body.outputs[0].name, ("Identity", "Cast"))
     if origin in (body.inputs[0].name, *(info.name for info in body.inputs[2:])):
         return False
@@ -80,7 +80,7 @@ class _States:
         return [new.get(at, each) for at, each in enumerate(self._initial)]
 
 
-def _number(scope: Scope, x: Tensor, is_needed: bool) -> Any:
+def _number(scope: GraphScope, x: Tensor, is_needed: bool) -> Any:
     """None if this stage computes it. If it `is_needed`, the stage rather ends here, where it can."""
     try:
         return scope.builder.value(x).item() if x.dtype == np.bool_ else scope.builder.number(x)
@@ -91,7 +91,7 @@ def _number(scope: Scope, x: Tensor, is_needed: bool) -> Any:
 
 
 def trace_loop(
-    scope: Scope, node: Node, limit: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor
+    scope: GraphScope, node: Node, limit: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor
 ) -> Traced:
     b, body = scope.builder, node.body("body")
     require(limit or condition, "it has neither a count nor a condition, so it never ends")
@@ -141,7 +141,7 @@ def trace_loop(
     return Traced(states.all(last[1 + counts :]), stacked, last[1] if has_scans else None)
 
 
-def trace_scan(scope: Scope, node: Node, *inputs: Tensor) -> Traced:
+def trace_scan(scope: GraphScope, node: Node, *inputs: Tensor) -> Traced:
     if node.version < 9:
         raise NeedsHost("each row of its batch has a length of its own")
     b, body, count = scope.builder, node.body("body"), node["num_scan_inputs"]

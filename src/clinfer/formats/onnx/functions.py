@@ -10,6 +10,8 @@ def domain_of(name: str) -> str:
 
 
 class Functions:
+    """A model's own functions, by name."""
+
     def __init__(self, model: Message) -> None:
         self._by_name = {(domain_of(each.text(10)), each.text(1), each.text(13)): each for each in model.messages(25)}
         self._sizes: dict[Message, int | None] = {}

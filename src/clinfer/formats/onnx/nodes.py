@@ -19,7 +19,7 @@ _RANDOM = frozenset(
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """An input or output that is left out has the name ""."""
+    """A node of an ONNX graph. An input or output that is left out has the name ""."""
 
     layer: Layer
     domain: str

@@ -31,6 +31,8 @@ _LITERALS = {
 
 @dataclass(frozen=True)
 class _Context:
+    """What a graph or function body is read under."""
+
     versions: Mapping[str, int]
     scope: Mapping[str, str] = field(default_factory=dict)
     depth: int = 0
@@ -46,6 +48,8 @@ def _versions(imports: Iterable[Message]) -> dict[str, int]:
 
 
 class Reader:
+    """The reader of one file's graphs, which gathers their constants."""
+
     def __init__(self, model: Message, folder: Path | None) -> None:
         self.constants: dict[str, Constant] = {}
         self.versions = _versions(model.messages(8))

@@ -16,7 +16,7 @@ from clinfer.formats.onnx.carried import Carried, fetch, key_of, names_in
 from clinfer.formats.onnx.control import LOOPS, Body, arguments_of
 from clinfer.formats.onnx.converters import TAKES_ANY_CONSTANT, TAKES_SEQUENCE
 from clinfer.formats.onnx.converters.base import HostOnly, StageBuilder
-from clinfer.formats.onnx.device_control import DEVICE_LOOPS, Scope, Traced, trace_if
+from clinfer.formats.onnx.device_control import DEVICE_LOOPS, GraphScope, Traced, trace_if
 from clinfer.formats.onnx.fallback import fold, rehearse
 from clinfer.formats.onnx.host import expected_shapes
 from clinfer.formats.onnx.library import NO_CONVERTER, Library, drives
@@ -148,8 +148,8 @@ class _Tracer:
             known[node.outputs[0]] = results
         return None
 
-    def _scope(self) -> Scope:
-        return Scope(self.builder, self._inline, self._lookup, self._depth > 0)
+    def _scope(self) -> GraphScope:
+        return GraphScope(self.builder, self._inline, self._lookup, self._depth > 0)
 
     def _inline(self, block: Block, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The outputs of a body that runs on the device. Its names are forgotten afterwards."""
@@ -226,7 +226,7 @@ class _Tracer:
         outputs = set(self.part.outputs)
         names = dict.fromkeys([*self.given, *self.part.carried, *self.known])
         live = {name: self._carry(name) for name in names if is_read(name) or name in outputs}
-        for name in self.part.outputs:  # the shape of a finished output must not cause new plans
+        for name in self.part.outputs:  # the shape of a finished output must not cause new executables
             if live.get(name) == name and not is_read(name) and name not in self.library.constants:
                 del live[name]
         return _remainder(self.library, frames, self.part.outputs, list(filter(is_read, produced)), live)

@@ -65,7 +65,10 @@ def _checked_shape(name: str, extents: list[int]) -> Shape:
 
 
 class TensorReader:
-    """Makes constants that are read from the model's file, or the files beside it."""
+    """The reader of one model's tensors.
+
+    It makes constants that are read from the model's file, or the files beside it.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder

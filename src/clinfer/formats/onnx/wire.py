@@ -31,7 +31,10 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
 
 
 class Message:
-    """Fields by their numbers in onnx.proto. Long ones stay in the file until they are asked for."""
+    """A protobuf message.
+
+    It has fields by their numbers in onnx.proto. Long ones stay in the file until they are asked for.
+    """
 
     __slots__ = ("data", "fields")
 

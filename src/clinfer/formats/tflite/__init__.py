@@ -3,7 +3,7 @@
 from clinfer.errors import UnsupportedError
 from clinfer.formats.files import Bytes
 from clinfer.formats.model import Model, TensorInfo, unsupported_message
-from clinfer.formats.tflite.program import Program, by_position
+from clinfer.formats.tflite.program import StagedSubgraph, by_position
 from clinfer.formats.tflite.reader import read_entry
 from clinfer.formats.tflite.structure import Slot, Subgraph
 from clinfer.formats.tflite.support import host_nodes, refusals
@@ -18,14 +18,14 @@ def load_tflite(data: Bytes, signature: str | None = None) -> Model:
     if problems:
         raise UnsupportedError(unsupported_message(problems))
 
-    called: dict[Subgraph, Program] = {}
-    called |= {subgraph: Program(by_position(subgraph), called) for subgraph in subgraphs[1:]}
+    called: dict[Subgraph, StagedSubgraph] = {}
+    called |= {subgraph: StagedSubgraph(by_position(subgraph), called) for subgraph in subgraphs[1:]}
     layers = tuple(operator.layer for subgraph in subgraphs for operator in subgraph.operators)
     return Model(
         format="tflite",
         inputs=tuple(_info(name, slot) for name, slot in entry.inputs.items()),
         outputs=tuple(_info(name, slot) for name, slot in entry.outputs.items()),
-        start=Program(entry, called).start,
+        start=StagedSubgraph(entry, called).start,
         layers=layers,
         host_nodes=tuple(host_nodes(subgraphs)),
     )

@@ -6,7 +6,7 @@ import numpy as np
 from tflite import ActivationFunctionType as Activation
 
 from clinfer.errors import UnsupportedError
-from clinfer.formats.tflite.node import Node
+from clinfer.formats.tflite.node import OperatorView
 from clinfer.formats.tflite.quantization import offset
 from clinfer.graph import Builder, Tensor
 
@@ -29,12 +29,12 @@ def clamp(b: Builder, x: Tensor, low: float, high: float) -> Tensor:
     return b.apply("min", x, high) if high < math.inf else x
 
 
-def finish(node: Node, x: Tensor) -> Tensor:
+def finish(node: OperatorView, x: Tensor) -> Tensor:
     """From real numbers."""
     return node.stored(activate(node.b, x, node.option("FusedActivationFunction")))
 
 
-def finish_steps(node: Node, steps: Tensor, bounds: tuple[float, float] | None = None) -> Tensor:
+def finish_steps(node: OperatorView, steps: Tensor, bounds: tuple[float, float] | None = None) -> Tensor:
     """From int32 steps of the output's scale, counted from its zero point."""
     scale, zero_point = node.affine(None)
     limits = np.iinfo(node.output.dtype)

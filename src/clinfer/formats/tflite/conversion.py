@@ -9,10 +9,10 @@ import numpy as np
 from clinfer.errors import InputError, ModelError
 from clinfer.formats.blame import blamed
 from clinfer.formats.model import NotComputedYet
-from clinfer.formats.stage_builder import StageBuilder
 from clinfer.formats.tflite.converters import CONVERTERS
-from clinfer.formats.tflite.node import Node
+from clinfer.formats.tflite.node import OperatorView
 from clinfer.formats.tflite.structure import Slot, Subgraph
+from clinfer.formats.tracing_builder import TracingBuilder
 from clinfer.graph import Layer, Tensor
 from clinfer.graph.operators.base import require
 
@@ -29,7 +29,7 @@ def blaming(layer: Layer, operands: Iterable[object]) -> Iterator[None]:
         raise blamed(layer, error, operands) from error
 
 
-def convert(node: Node) -> dict[Slot, Tensor]:
+def convert(node: OperatorView) -> dict[Slot, Tensor]:
     layer, slots = node.operator.layer, node.operator.outputs
     node.b.layers = (layer,)
     with blaming(layer, (slot and node.tensor_of(slot) for slot in node.operator.inputs)):
@@ -43,7 +43,7 @@ def convert(node: Node) -> dict[Slot, Tensor]:
 
 def folded(subgraph: Subgraph) -> Subgraph:
     """Once for all shapes and stages, so that dequantized weights stay constants, and stay lazy."""
-    b = StageBuilder({})
+    b = TracingBuilder({})
 
     def tensor_of(slot: Slot) -> Tensor:
         assert slot.constant is not None
@@ -53,7 +53,7 @@ def folded(subgraph: Subgraph) -> Subgraph:
     for operator in subgraph.operators:
         if operator.layer.operator in CONVERTERS and all(slot.constant for slot in filter(None, operator.inputs)):
             try:
-                results = convert(Node(b, operator, tensor_of))
+                results = convert(OperatorView(b, operator, tensor_of))
             except InputError as error:
                 raise ModelError(str(error)) from error
             if all(tensor.constant for tensor in results.values()):  # A recurrent layer's loop does not fold.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.formats.boxes import best_apart, overlaps
-from clinfer.formats.tflite.structure import Operator, Slot
+from clinfer.formats.tflite.structure import FileOperator, Slot
 from clinfer.graph import Array
 from clinfer.graph.limits import MAX_PARAMETER, checked_shape, within
 from clinfer.graph.operators.base import require
@@ -18,7 +18,7 @@ def _padded(values: Any, length: int) -> Array:
     return padded
 
 
-def non_max_suppression(operator: Operator, inputs: list[Array]) -> list[Any]:
+def non_max_suppression(operator: FileOperator, inputs: list[Array]) -> list[Any]:
     """Version 5 has a sixth input, by which an overlap lowers a score, and also gives the scores."""
     corners, scores = inputs[0].reshape(-1, 2, 2), inputs[1].copy()
     limit, overlap_limit, threshold, *softness = (each.item() for each in inputs[2:])
@@ -40,7 +40,7 @@ def _real(slot: Slot, array: Array) -> Array:
     return (array.astype(np.float32) - slot.quantization.zero_points[0]) * slot.quantization.scales[0]
 
 
-def detection_post_process(operator: Operator, inputs: list[Array]) -> list[Any]:
+def detection_post_process(operator: FileOperator, inputs: list[Array]) -> list[Any]:
     """SSD's last step: boxes, classes, scores and their count, from encodings, class scores and anchors."""
     options = operator.options
     (encodings,), (scores,), anchors = map(_real, filter(None, operator.inputs), inputs)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from clinfer.formats.loops import NeedsHost, on_device
 from clinfer.formats.model import NotComputedYet
-from clinfer.formats.stage_builder import StageBuilder
 from clinfer.formats.tflite.conversion import blaming, convert
 from clinfer.formats.tflite.converters import CONVERTERS
 from clinfer.formats.tflite.host import CONTROL_FLOW
-from clinfer.formats.tflite.node import Node
-from clinfer.formats.tflite.structure import Operator, Slot, Subgraph
+from clinfer.formats.tflite.node import OperatorView
+from clinfer.formats.tflite.structure import FileOperator, Slot, Subgraph
+from clinfer.formats.tracing_builder import TracingBuilder
 from clinfer.graph import Tensor
 from clinfer.graph.control import branch, loop
 from clinfer.graph.limits import ENDLESS, MAX_ROUNDS, within
@@ -28,7 +28,7 @@ class _ListUpdate(NamedTuple):
     """How a body writes one row of a state that it does not read: what TensorFlow makes of a tensor list."""
 
     row: Slot
-    operators: tuple[Operator, ...]
+    operators: tuple[FileOperator, ...]
     positions: Mapping[Slot, tuple[Affine, int]]
     """The first element of each of these operands, and all its others, if the row is the counter's."""
 
@@ -36,10 +36,10 @@ class _ListUpdate(NamedTuple):
 class ControlTracer:
     """Traces control flow into one builder. `folded` gives a subgraph without the operators that are constant."""
 
-    def __init__(self, b: StageBuilder, folded: Callable[[Subgraph], Subgraph]) -> None:
+    def __init__(self, b: TracingBuilder, folded: Callable[[Subgraph], Subgraph]) -> None:
         self._b, self._folded = b, folded
 
-    def trace(self, operator: Operator, operands: Sequence[Tensor]) -> dict[Slot, Tensor]:
+    def trace(self, operator: FileOperator, operands: Sequence[Tensor]) -> dict[Slot, Tensor]:
         """Raises NeedsHost if the host must drive it."""
         self._b.layers = (operator.layer,)
         subgraphs = map(self._folded, operator.subgraphs)
@@ -50,7 +50,7 @@ class ControlTracer:
         return dict(zip(operator.outputs, results, strict=True))
 
     def _inline(
-        self, subgraph: Subgraph, arguments: Sequence[Tensor], skipped: Collection[Operator] = ()
+        self, subgraph: Subgraph, arguments: Sequence[Tensor], skipped: Collection[FileOperator] = ()
     ) -> Callable[[Slot], Tensor]:
         b, layers = self._b, self._b.layers
         tensors = dict(zip(subgraph.inputs, arguments, strict=True))
@@ -65,7 +65,7 @@ class ControlTracer:
             elif operator.layer.operator not in CONVERTERS:
                 raise NeedsHost(f"{operator.layer} runs on the host")
             elif operator not in skipped:
-                tensors |= convert(Node(b, operator, tensor_of))
+                tensors |= convert(OperatorView(b, operator, tensor_of))
         b.layers = layers
         return tensor_of
 
@@ -169,7 +169,7 @@ def _unshaped(x: Tensor) -> Tensor:
     return x.inputs[0] if x.op == "reshape" else x
 
 
-def _producer(subgraph: Subgraph, slot: Slot | None, *names: str) -> Operator | None:
+def _producer(subgraph: Subgraph, slot: Slot | None, *names: str) -> FileOperator | None:
     return next((each for each in subgraph.operators if slot in each.outputs and each.layer.operator in names), None)
 
 

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from clinfer.errors import ModelError
-from clinfer.formats.stage_builder import StageBuilder
 from clinfer.formats.tflite.quantization import centred, dequantize, quantize
-from clinfer.formats.tflite.structure import Operator, Slot
+from clinfer.formats.tflite.structure import FileOperator, Slot
+from clinfer.formats.tracing_builder import TracingBuilder
 from clinfer.graph import Array, Quantization, Shape, Tensor
 from clinfer.graph.limits import checked_shape
 from clinfer.graph.operators.base import require
 
 
 @dataclass(frozen=True)
-class Node:
-    """`node[i]` is an input as it is stored."""
+class OperatorView:
+    """An operator as its converter sees it. `node[i]` is an input as it is stored."""
 
-    b: StageBuilder
-    operator: Operator
+    b: TracingBuilder
+    operator: FileOperator
     tensor_of: Callable[[Slot], Tensor]
 
     def __getitem__(self, index: int) -> Tensor:
@@ -96,7 +96,7 @@ class Node:
         return quantize(self.b, result, self.output.quantization, self.output.dtype)
 
 
-Converter = Callable[[Node], Tensor | Sequence[Tensor]]
+Converter = Callable[[OperatorView], Tensor | Sequence[Tensor]]
 
 
 def _quantization(slot: Slot) -> Quantization:

@@ -13,21 +13,21 @@ import numpy as np
 
 from clinfer.formats.loops import ROUNDS, NeedsHost, rounds_among
 from clinfer.formats.model import NotComputedYet, Run, Stage, Values
-from clinfer.formats.stage_builder import StageBuilder
 from clinfer.formats.tflite.conversion import blaming, convert, folded
 from clinfer.formats.tflite.device_control import ControlTracer
 from clinfer.formats.tflite.host import CONTROL_FLOW, HOST_OPERATORS
-from clinfer.formats.tflite.node import Node
-from clinfer.formats.tflite.structure import Entry, Operator, Slot, Subgraph
+from clinfer.formats.tflite.node import OperatorView
+from clinfer.formats.tflite.structure import Entry, FileOperator, Slot, Subgraph
+from clinfer.formats.tracing_builder import TracingBuilder
 from clinfer.graph import Array, Graph, Tensor
 from clinfer.graph.limits import Rounds
 from clinfer.graph.operators.base import require
 
 
-class Program:
-    """Gives each slot a name among the values that pass between stages."""
+class StagedSubgraph:
+    """A subgraph, ready to be traced in stages. It gives each slot a name among the values that pass between stages."""
 
-    def __init__(self, entry: Entry, called: Mapping[Subgraph, Program]) -> None:
+    def __init__(self, entry: Entry, called: Mapping[Subgraph, StagedSubgraph]) -> None:
         self.entry = entry
         self.called = called
         self.subgraph = folded(entry.subgraph)
@@ -51,7 +51,7 @@ class Program:
         taken = {*entry.inputs, *entry.outputs}
         spare = (name for number in itertools.count() if (name := f"#{number}") not in taken)
         self.names = dict(zip(self.written_at, spare, strict=False)) | self.names
-        self.start = Remainder(self, 0, self.still_needed(entry.inputs.values(), 0))
+        self.start = SubgraphRemainder(self, 0, self.still_needed(entry.inputs.values(), 0))
 
     def still_needed(self, slots: Iterable[Slot], place: int) -> tuple[Slot, ...]:
         return tuple(slot for slot in slots if self.last_read.get(slot, -1) >= place)
@@ -63,7 +63,7 @@ class Program:
         run(self.start, values)
         return [values[name] for name in self.entry.outputs]
 
-    def host_step(self, operator: Operator, values: Values, run: Run) -> None:
+    def host_step(self, operator: FileOperator, values: Values, run: Run) -> None:
         slots = filter(None, operator.inputs)
         arrays = [slot.constant.array() if slot.constant else values[self.names[slot]] for slot in slots]
         with blaming(operator.layer, arrays):
@@ -89,10 +89,10 @@ def by_position(subgraph: Subgraph) -> Entry:
 
 
 @dataclass(frozen=True)
-class Remainder:
+class SubgraphRemainder:
     """A program from the operator at `start` on."""
 
-    program: Program
+    program: StagedSubgraph
     start: int
     given: tuple[Slot, ...] = field(compare=False)
     """What was written before `start` and is read from there on."""
@@ -132,8 +132,10 @@ class Remainder:
     def _written(self, end: int) -> list[Slot]:
         return [slot for operator in self.program.operators[self.start : end] for slot in operator.outputs]
 
-    def _from(self, place: int) -> Remainder:
-        return Remainder(self.program, place, self.program.still_needed([*self.given, *self._written(place)], place))
+    def _from(self, place: int) -> SubgraphRemainder:
+        return SubgraphRemainder(
+            self.program, place, self.program.still_needed([*self.given, *self._written(place)], place)
+        )
 
     def _graph(self, trace: _Trace, end: int, aliases: Mapping[str, Slot]) -> Graph:
         program = self.program
@@ -150,15 +152,15 @@ class _Trace:
     """The tensor of each slot so far."""
 
     def __init__(self, live: Mapping[str, Slot], values: Mapping[str, Any]) -> None:
-        self._b = StageBuilder(values)
+        self._b = TracingBuilder(values)
         self._names = {slot: name for name, slot in live.items()}
         self._tensors: dict[Slot, Tensor] = {}
         self.inputs = self._b.inputs
 
-    def convert(self, operator: Operator) -> None:
-        self._tensors |= convert(Node(self._b, operator, self.tensor_of))
+    def convert(self, operator: FileOperator) -> None:
+        self._tensors |= convert(OperatorView(self._b, operator, self.tensor_of))
 
-    def control(self, operator: Operator, called: Mapping[Subgraph, Program]) -> None:
+    def control(self, operator: FileOperator, called: Mapping[Subgraph, StagedSubgraph]) -> None:
         operands = [self.tensor_of(slot) for slot in operator.inputs if slot]
         self._tensors |= ControlTracer(self._b, lambda each: called[each].subgraph).trace(operator, operands)
 

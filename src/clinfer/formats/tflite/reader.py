@@ -13,7 +13,7 @@ from clinfer.formats.tflite.fields import text, vector
 from clinfer.formats.tflite.options import read_options
 from clinfer.formats.tflite.outline import BUFFER_DATA, read_outline
 from clinfer.formats.tflite.result_types import overriding_type
-from clinfer.formats.tflite.structure import Entry, Operator, Slot, Subgraph
+from clinfer.formats.tflite.structure import Entry, FileOperator, Slot, Subgraph
 from clinfer.formats.tflite.subgraphs import COMPOSITE, assembled
 from clinfer.formats.tflite.tensors import as_signed, read_slot, retype, without_blocks
 from clinfer.graph import Layer
@@ -48,6 +48,8 @@ class _Calls(NamedTuple):
 
 
 class _Reader:
+    """The reader of one file's subgraphs."""
+
     def __init__(self, data: Bytes) -> None:
         self._data = data
         self._model = tflite.Model.GetRootAs(read_outline(data))
@@ -121,7 +123,7 @@ class _Reader:
             self._calls[self._subgraphs[index]] = calls
         return self._subgraphs[index]
 
-    def _counted(self, operators: Sequence[Operator]) -> _Calls:
+    def _counted(self, operators: Sequence[FileOperator]) -> _Calls:
         """Holds a subgraph to the limits, before its composites are copied into it."""
         inlined = [each.subgraphs[0].operators for each in operators if each.layer.operator == COMPOSITE]
         self._operator_count += len(operators) + sum(map(len, inlined))
@@ -134,7 +136,7 @@ class _Reader:
         within(depth, MAX_NESTING, "the nesting of subgraphs")
         return _Calls(total, depth)
 
-    def _operator(self, table: Any, path: tuple[int, ...]) -> Operator:
+    def _operator(self, table: Any, path: tuple[int, ...]) -> FileOperator:
         require(table.OpcodeIndex() < len(self._operator_names), "there is no operator code {}", table.OpcodeIndex())
         name = self._operator_names[table.OpcodeIndex()]
         inputs = tuple(None if each == -1 else self._slot(path[-1], each) for each in self._indices(table, "Inputs"))
@@ -151,7 +153,9 @@ class _Reader:
         # Operators have no names of their own.
         layer = Layer(outputs[0].name if outputs else name, name)
         inner = self._indices(table, "Intermediates") if name.endswith("LSTM") else ()
-        return Operator(layer, inputs, outputs, options, subgraphs, tuple(self._slot(path[-1], each) for each in inner))
+        return FileOperator(
+            layer, inputs, outputs, options, subgraphs, tuple(self._slot(path[-1], each) for each in inner)
+        )
 
     def _slot(self, subgraph: int, index: int) -> Slot:
         if (subgraph, index) not in self._slots:

@@ -29,7 +29,9 @@ class Slot:
 
 
 @dataclass(frozen=True, eq=False)
-class Operator:
+class FileOperator:
+    """An operator as the file declares it."""
+
     layer: Layer
     inputs: tuple[Slot | None, ...]
     outputs: tuple[Slot, ...]
@@ -42,11 +44,11 @@ class Operator:
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
-    """Operators are in order: each slot is written once, before it is read."""
+    """A subgraph as the file declares it. Operators are in order: each slot is written once, before it is read."""
 
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
-    operators: tuple[Operator, ...]
+    operators: tuple[FileOperator, ...]
 
 
 @dataclass(frozen=True, eq=False)

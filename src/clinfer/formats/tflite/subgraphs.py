@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from clinfer.formats.tflite.structure import Operator, Slot, Subgraph
+from clinfer.formats.tflite.structure import FileOperator, Slot, Subgraph
 from clinfer.graph import Constant, Layer
 from clinfer.graph.operators.base import require
 
 COMPOSITE = "STABLEHLO_COMPOSITE"
 
 
-def assembled(inputs: tuple[Slot, ...], outputs: tuple[Slot, ...], operators: Sequence[Operator]) -> Subgraph:
+def assembled(inputs: tuple[Slot, ...], outputs: tuple[Slot, ...], operators: Sequence[FileOperator]) -> Subgraph:
     expanded = (_inlined(each) if each.layer.operator == COMPOSITE else [each] for each in operators)
     subgraph = Subgraph(inputs, outputs, tuple(operator for group in expanded for operator in group))
     _check_order(subgraph)
     return replace(subgraph, operators=_needed(subgraph))
 
 
-def _needed(subgraph: Subgraph) -> tuple[Operator, ...]:
+def _needed(subgraph: Subgraph) -> tuple[FileOperator, ...]:
     """Keras leaves variables behind, such as a dropout's seed, on which no output depends.
 
     A recurrent layer stays, since it also writes its state.
@@ -32,7 +32,7 @@ def _needed(subgraph: Subgraph) -> tuple[Operator, ...]:
     return tuple(reversed(kept))
 
 
-def _inlined(composite: Operator) -> list[Operator]:
+def _inlined(composite: FileOperator) -> list[FileOperator]:
     """A copy of the decomposition's operators, between the composite's own inputs and outputs."""
     (body,) = composite.subgraphs
     fits = len(body.inputs) == len(composite.inputs) and len(body.outputs) == len(composite.outputs)

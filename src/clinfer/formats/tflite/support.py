@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from clinfer.formats.model import HostNode
 from clinfer.formats.tflite.converters import CONVERTERS, TAKE_COMPLEX
 from clinfer.formats.tflite.host import CONTROL_FLOW, HOST_OPERATORS
-from clinfer.formats.tflite.structure import Operator, Subgraph
+from clinfer.formats.tflite.structure import FileOperator, Subgraph
 from clinfer.graph import Layer
 
 _FROM_DATA = "how much it yields depends on the data"
@@ -28,7 +28,7 @@ def host_nodes(subgraphs: Sequence[Subgraph]) -> Iterator[HostNode]:
     """Shapes may yet leave more control flow to the host."""
 
     @functools.cache
-    def needs_host(operator: Operator) -> bool:
+    def needs_host(operator: FileOperator) -> bool:
         inner = (each for subgraph in operator.subgraphs for each in subgraph.operators)
         return operator.layer.operator in HOST_OPERATORS or any(map(needs_host, inner))
 
@@ -50,7 +50,7 @@ def refusals(subgraph: Subgraph) -> Iterator[tuple[Layer, str]]:
                 yield Layer(slot.name, role), slot.unsupported or "only tensors inside a model may be complex"
 
 
-def _refusal(operator: Operator) -> str | None:
+def _refusal(operator: FileOperator) -> str | None:
     name, slots = operator.layer.operator, [*filter(None, operator.inputs), *operator.outputs]
     if name in _LASTING_STATE:
         return "state that lasts from run to run is not supported; export it as inputs and outputs"

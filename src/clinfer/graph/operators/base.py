@@ -13,6 +13,8 @@ LONGEST_COMPLAINT = 2000
 
 
 class Kind(enum.Enum):
+    """The families of operators, as fusion tells them apart."""
+
     ELEMENTWISE = enum.auto()
     MOVEMENT = enum.auto()
     REDUCTION = enum.auto()
@@ -23,7 +25,10 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Operator:
-    """`infer` takes tensors and `compute` takes arrays; both take the node's attributes by keyword."""
+    """An operator of the vocabulary: its shape rule and its meaning.
+
+    `infer` takes tensors and `compute` takes arrays; both take the node's attributes by keyword.
+    """
 
     kind: Kind
     infer: Callable[..., Signature]
@@ -31,7 +36,7 @@ class Operator:
 
 
 def require(condition: object, complaint: str, *details: object) -> None:
-    """Formats the complaint only on failure, since shape rules run for every node of every plan."""
+    """Formats the complaint only on failure, since shape rules run for every node of every trace."""
     if not condition:
         raise ModelError(complaint.format(*details)[:LONGEST_COMPLAINT])
 

@@ -26,8 +26,10 @@ FEW_ROWS = 256
 
 @dataclass(frozen=True)
 class Blocked(RegisterTiled):
-    """The register tile is `rows` × `vectors` of `lanes`. A work-item takes `tiles` of them down by `panels` across,
-    and at most `depth` of the sum at a time.
+    """The schedule of a contraction on a CPU.
+
+    The register tile is `rows` × `vectors` of `lanes`. A work-item takes `tiles` of them down by `panels` across, and
+    at most `depth` of the sum at a time.
 
     A free count of rows is dealt out evenly when the kernel runs, at most `tiles` to a work-item, and shorter tiles
     make it come out exactly.
@@ -91,6 +93,8 @@ class _Left(NamedTuple):
 
 
 class _BlockedKernel:
+    """The writer of one `Blocked` kernel."""
+
     def __init__(self, schedule: Blocked, kernel: KernelWriter) -> None:
         self.schedule, self.kernel = schedule, kernel
         self.product = product = Product(kernel.computation)

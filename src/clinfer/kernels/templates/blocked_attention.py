@@ -19,8 +19,11 @@ from clinfer.targets.target import Target
 
 @dataclass(frozen=True)
 class BlockedAttention(Schedule):
-    """A tile is `vectors` of `lanes` queries, and meets `rows` keys or features at a time. A work-item takes `tiles`
-    of them through the keys in `block` × `rows` at a time, under a running softmax."""
+    """The schedule of attention on a CPU.
+
+    A tile is `vectors` of `lanes` queries, and meets `rows` keys or features at a time. A work-item takes `tiles` of
+    them through the keys in `block` × `rows` at a time, under a running softmax.
+    """
 
     name = "blocked-attention"
     lanes: int

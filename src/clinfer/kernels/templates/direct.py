@@ -21,7 +21,9 @@ LEAST_PRODUCT = 2.0**-18
 
 @dataclass(frozen=True)
 class Direct(Schedule):
-    """A work-item takes `rows` × `vectors` of four columns. A work-group is `down` × `across` work-items.
+    """The schedule of a contraction on a mobile GPU.
+
+    A work-item takes `rows` × `vectors` of four columns. A work-group is `down` × `across` work-items.
 
     With `image`, weights come through the texture cache. With `half`, each four products are made and added in half
     precision before they join the single-precision sum. A work-item whose sums show that half's range was too small

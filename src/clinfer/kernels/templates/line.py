@@ -29,7 +29,9 @@ def _countable(computation: Computation, parts: int) -> bool:
 
 @dataclass(frozen=True)
 class Line(Schedule):
-    """A scatter's line is shared by `parts` work-items, each applying the updates that fall in its own stretch.
+    """The schedule of a scan, sort or scatter.
+
+    A scatter's line is shared by `parts` work-items, each applying the updates that fall in its own stretch.
 
     A work-item takes `run` lines in turn.
     """

@@ -22,7 +22,7 @@ def innermost(shape: Sequence[Size]) -> Size:
 
 @dataclass(frozen=True)
 class Map(Schedule):
-    """A work-item takes `run` consecutive vectors of `lanes` elements."""
+    """The schedule of an elementwise kernel. A work-item takes `run` consecutive vectors of `lanes` elements."""
 
     name = "map"
     lanes: int

@@ -50,7 +50,10 @@ class _Rows:
 
 @dataclass(frozen=True)
 class Reduction(Schedule):
-    """`team` work-items share a row, a work-group has `teams` of them, and each team takes `run` rows in turn."""
+    """The schedule of a reduction.
+
+    `team` work-items share a row, a work-group has `teams` of them, and each team takes `run` rows in turn.
+    """
 
     name = "reduction"
     lanes: int
@@ -110,6 +113,8 @@ class Reduction(Schedule):
 
 
 class _ReductionKernel:
+    """The writer of one `Reduction` kernel."""
+
     def __init__(self, schedule: Reduction, kernel: KernelWriter) -> None:
         self.schedule, self.kernel, self.steps = schedule, kernel, kernel.computation.steps
         self.rows = _Rows(kernel.computation)

@@ -87,8 +87,11 @@ def suits_strips(computation: Computation, target: Target) -> bool:
 
 @dataclass(frozen=True)
 class Strips(RegisterTiled):
-    """The register tile is `rows` pixels of one line × `vectors` of `lanes`. A work-item takes `lines` lines of the
-    result, by `panels` tiles across. It takes them whole, or a stretch of them if their width is free."""
+    """The schedule of a convolution by strips.
+
+    The register tile is `rows` pixels of one line × `vectors` of `lanes`. A work-item takes `lines` lines of the
+    result, by `panels` tiles across. It takes them whole, or a stretch of them if their width is free.
+    """
 
     name = "strips"
     lines: int

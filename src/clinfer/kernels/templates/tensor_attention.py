@@ -17,7 +17,10 @@ from clinfer.targets.target import Target
 
 @dataclass(frozen=True)
 class TensorAttention(Schedule):
-    """A work-group takes `down` × 16 queries. Its `slices` share out the keys, each `keys` × 16 at a time."""
+    """The schedule of attention on tensor cores.
+
+    A work-group takes `down` × 16 queries. Its `slices` share out the keys, each `keys` × 16 at a time.
+    """
 
     name = "tensor-attention"
     down: int

@@ -12,7 +12,10 @@ from clinfer.targets.target import Target
 
 @dataclass(frozen=True)
 class TensorCore(Staged):
-    """A warp sums `rows` × `vectors` squares of 16, and a work-group is `down` × `across` × `slices` warps."""
+    """The schedule of a contraction on tensor cores.
+
+    A warp sums `rows` × `vectors` squares of 16, and a work-group is `down` × `across` × `slices` warps.
+    """
 
     name = "tensor"
     costs = Costs(

@@ -16,7 +16,10 @@ from clinfer.targets.target import Target
 
 @dataclass(frozen=True)
 class Tiled(Staged):
-    """A work-item sums `rows` × `vectors` of four columns, and a work-group is `down` × `across` × `slices` of them."""
+    """The schedule of a contraction on a desktop GPU.
+
+    A work-item sums `rows` × `vectors` of four columns, and a work-group is `down` × `across` × `slices` of them.
+    """
 
     name = "tiled"
     costs = Costs(

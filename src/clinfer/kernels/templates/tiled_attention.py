@@ -17,7 +17,10 @@ from clinfer.targets.target import Target
 
 @dataclass(frozen=True)
 class TiledAttention(Schedule):
-    """A work-item scores `rows` queries against `keys` keys, and a work-group is `down` × `across` of them."""
+    """The schedule of attention on a GPU.
+
+    A work-item scores `rows` queries against `keys` keys, and a work-group is `down` × `across` of them.
+    """
 
     name = "tiled-attention"
     rows: int

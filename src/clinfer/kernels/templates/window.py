@@ -54,7 +54,9 @@ def _lanes(computation: Computation, target: Target, most: int) -> int:
 
 @dataclass(frozen=True)
 class Window(Schedule):
-    """A tile is `pixels` neighbours along the last spatial axis, which share their loads, by `lanes` channels.
+    """The schedule of a depthwise convolution or a pool.
+
+    A tile is `pixels` neighbours along the last spatial axis, which share their loads, by `lanes` channels.
 
     On a CPU a work-item takes `run` whole lines of tiles. Elsewhere it takes one tile.
     """

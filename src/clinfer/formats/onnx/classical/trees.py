@@ -26,7 +26,10 @@ _AGGREGATES = {"SUM": np.add, "AVERAGE": np.add, "MIN": np.fmin, "MAX": np.fmax}
 
 
 class _Forest:
-    """Nodes are numbered by their places in the attributes. A leaf's votes are under `prefix`."""
+    """The trees of an ensemble, as arrays.
+
+    Nodes are numbered by their places in the attributes. A leaf's votes are under `prefix`.
+    """
 
     def __init__(self, node: Node, prefix: str) -> None:
         trees, modes = node["nodes_treeids"], node["nodes_modes"]

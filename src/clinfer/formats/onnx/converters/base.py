@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from clinfer.formats import stage_builder
+from clinfer.formats import tracing_builder
 from clinfer.formats.onnx.nodes import Node
 from clinfer.formats.onnx.tensors import element_type, is_plain
 from clinfer.graph import DType, Tensor
@@ -18,8 +18,8 @@ class HostOnly(Exception):
     """This node, with these inputs, has no form in the vocabulary. The message says why."""
 
 
-class StageBuilder(stage_builder.StageBuilder):
-    """With what ONNX's converters share."""
+class StageBuilder(tracing_builder.TracingBuilder):
+    """The builder that ONNX converters are given."""
 
     def listed(self, node: Node, name: str, x: Tensor | None) -> list[int] | None:
         """Integers that were an attribute in early operator sets, and are an input in later ones."""

@@ -11,6 +11,8 @@ _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 class WindowAttributes(NamedTuple):
+    """A convolution's or pool's window, with a number or pair for each spatial axis."""
+
     size: Sequence[int]
     strides: Sequence[int]
     dilations: Sequence[int]

@@ -5,24 +5,24 @@ import math
 import numpy as np
 
 from clinfer.formats.tflite.activation import finish_steps
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.quantization import rescale
 from clinfer.graph import Tensor
 from clinfer.graph.operators.base import require
 
 
-def _quantize(node: Node) -> Tensor:
+def _quantize(node: OperatorView) -> Tensor:
     if not node.is_quantized():
         require(node.output.quantization, "its output has no quantization")
         return node.stored(node[0])
     return finish_steps(node, rescale(node.b, node.steps(0), node.affine(0)[0] / node.affine(None)[0]))
 
 
-def _dequantize(node: Node) -> Tensor:
+def _dequantize(node: OperatorView) -> Tensor:
     return node.b.cast(node.real(0), node.output.dtype)
 
 
-def _fake_quant(node: Node) -> Tensor:
+def _fake_quant(node: OperatorView) -> Tensor:
     b, lowest, highest = node.b, int(node.option("NarrowRange")), 2 ** min(node.option("NumBits"), 32) - 1
     low, high = np.float32(node.option("Min")), np.float32(node.option("Max"))
     require(low < high and lowest < highest, "its range is empty")
@@ -33,7 +33,7 @@ def _fake_quant(node: Node) -> Tensor:
     return b.add(b.mul(steps, float(scale)), start)
 
 
-def _bitcast(node: Node) -> Tensor:
+def _bitcast(node: OperatorView) -> Tensor:
     """Between types of different size, the last axis holds the pieces, lowest first."""
     b, x, dtype = node.b, node[0], node.output.dtype
     narrow, wide = sorted((x.dtype.itemsize, dtype.itemsize))

@@ -6,16 +6,16 @@ from collections.abc import Callable
 import numpy as np
 
 from clinfer.formats.tflite.activation import finish, finish_steps
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.quantization import ratio, rescale
 from clinfer.graph import Tensor
 
 
-def _binary(op: str) -> Callable[[Node], Tensor]:
+def _binary(op: str) -> Callable[[OperatorView], Tensor]:
     return lambda node: finish(node, node.b.apply(op, node.real(0), node.real(1)))
 
 
-def _on_one_scale(node: Node, spare_bits: int) -> tuple[Tensor, Tensor, float]:
+def _on_one_scale(node: OperatorView, spare_bits: int) -> tuple[Tensor, Tensor, float]:
     """Both operands as steps of one finer scale, and that scale."""
     b, common = node.b, 2 * max(node.affine(0)[0], node.affine(1)[0])
     x, y = (rescale(b, b.mul(node.steps(i), 1 << spare_bits), node.affine(i)[0] / common) for i in (0, 1))
@@ -23,7 +23,7 @@ def _on_one_scale(node: Node, spare_bits: int) -> tuple[Tensor, Tensor, float]:
 
 
 def _additive(op: str) -> Converter:
-    def convert(node: Node) -> Tensor:
+    def convert(node: OperatorView) -> Tensor:
         if not node.is_quantized() or node[0].dtype.itemsize > 2:
             return _binary(op)(node)
         x, y, scale = _on_one_scale(node, 20 if node[0].dtype.itemsize == 1 else 15)
@@ -32,7 +32,7 @@ def _additive(op: str) -> Converter:
     return convert
 
 
-def _mul(node: Node) -> Tensor:
+def _mul(node: OperatorView) -> Tensor:
     if node[0].dtype.kind == "b":
         return node.b.apply("and", node[0], node[1])
     if not node.is_quantized() or node[0].dtype.itemsize > 2:
@@ -41,7 +41,7 @@ def _mul(node: Node) -> Tensor:
     return finish_steps(node, rescale(node.b, node.b.mul(node.steps(0), node.steps(1)), factor))
 
 
-def _squared_difference(node: Node) -> Tensor:
+def _squared_difference(node: OperatorView) -> Tensor:
     b = node.b
     if not node.has_8_bits():
         gap = b.sub(node.real(0), node.real(1))
@@ -59,7 +59,7 @@ def _comparison(op: str, first: int, second: int) -> Converter:
     return lambda node: node.b.apply(op, node.real(first), node.real(second))
 
 
-def _select(node: Node) -> Tensor:
+def _select(node: OperatorView) -> Tensor:
     """The older form: a vector of conditions picks along the first axis."""
     condition = node[0]
     if condition.rank == 1:
@@ -67,11 +67,11 @@ def _select(node: Node) -> Tensor:
     return node.b.where(condition, node[1], node[2])
 
 
-def _right_shift(node: Node) -> Tensor:
+def _right_shift(node: OperatorView) -> Tensor:
     return node.b.apply("shift_right", node[0], node.b.clip(node[1], 0, 8 * node[0].dtype.itemsize - 1))
 
 
-def _bucketize(node: Node) -> Tensor:
+def _bucketize(node: OperatorView) -> Tensor:
     b, x = node.b, node.b.cast(node[0], np.promote_types(node[0].dtype, np.float32))
     passed = b.apply("less_equal", b.constant(node.option("Boundaries") or (), x.dtype), b.reshape(x, (*x.shape, 1)))
     return b.reduce(b.cast(passed, np.int32), "sum", [-1], keep=False)

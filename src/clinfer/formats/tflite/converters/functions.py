@@ -6,23 +6,23 @@ from collections.abc import Callable
 import numpy as np
 
 from clinfer.formats.tflite.activation import clamp, finish_steps
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.quantization import centred, dequantize, fixed_point, multiply_fixed, ratio, rescale
 from clinfer.graph import Tensor, compose
 from clinfer.graph.operators.base import require
 
-Function = Callable[[Node, Tensor], Tensor]
+Function = Callable[[OperatorView, Tensor], Tensor]
 
 
-def _tabled(node: Node, function: Callable[[Tensor], Tensor]) -> Tensor:
+def _tabled(node: OperatorView, function: Callable[[Tensor], Tensor]) -> Tensor:
     """A function of 8 bits as a table, which the builder folds from the function itself."""
     # Negative indices count from the end, just where their bit patterns are.
     every_value = node.b.constant(np.arange(256, dtype=np.uint8).view(node[0].dtype))
     return node.b.gather(function(every_value), node[0], 0)
 
 
-def _unary(function: Function) -> Callable[[Node], Tensor]:
-    def convert(node: Node) -> Tensor:
+def _unary(function: Function) -> Callable[[OperatorView], Tensor]:
+    def convert(node: OperatorView) -> Tensor:
         if not node.has_8_bits():
             return node.stored(function(node, node.real(0)))
         return _tabled(node, lambda x: node.stored(function(node, dequantize(node.b, x, node.quantization(0)))))
@@ -35,7 +35,7 @@ def _function(op: str) -> Converter:
 
 
 def _relu(low: float, high: float) -> Converter:
-    def convert(node: Node) -> Tensor:
+    def convert(node: OperatorView) -> Tensor:
         if not node.is_quantized():
             return clamp(node.b, node[0], low, high)
         factor = ratio(node.affine(0)[0], over=node.affine(None)[0])
@@ -44,14 +44,14 @@ def _relu(low: float, high: float) -> Converter:
     return convert
 
 
-def _abs(node: Node) -> Tensor:
+def _abs(node: OperatorView) -> Tensor:
     if not node.is_quantized():
         return node.b.apply("abs", node[0])
     factor = ratio(node.affine(0)[0], over=node.affine(None)[0])
     return finish_steps(node, rescale(node.b, node.b.apply("abs", node.steps(0)), factor))
 
 
-def _hard_swish(node: Node) -> Tensor:
+def _hard_swish(node: OperatorView) -> Tensor:
     b = node.b
     if not node.has_8_bits():
         return node.stored(b.mul(node.real(0), compose.hard_sigmoid(b, node.real(0))))
@@ -78,7 +78,7 @@ def _hard_swish(node: Node) -> Tensor:
     return _tabled(node, function)
 
 
-def _leaky_relu(node: Node) -> Tensor:
+def _leaky_relu(node: OperatorView) -> Tensor:
     b, slope = node.b, node.option("Alpha")
     if not node.is_quantized():
         return compose.leaky_relu(b, node[0], slope)
@@ -87,7 +87,7 @@ def _leaky_relu(node: Node) -> Tensor:
     return finish_steps(node, b.where(b.apply("less", x, 0), below, above))
 
 
-def _prelu(node: Node) -> Tensor:
+def _prelu(node: OperatorView) -> Tensor:
     b = node.b
     if not node.is_quantized():
         return compose.leaky_relu(b, node[0], node.real(1))

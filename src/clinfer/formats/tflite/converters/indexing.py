@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.quantization import along_axis
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.builder import normal_axis
@@ -20,7 +20,7 @@ def _indices(b: Builder, indices: Tensor) -> Tensor:
     return b.where(b.apply("less", wide, 0), -(2**31), wide)
 
 
-def _gather(node: Node) -> Tensor:
+def _gather(node: OperatorView) -> Tensor:
     b, x, indices = node.b, node[0], _indices(node.b, node[1])
     axis, shared = normal_axis(node.option("Axis"), x.rank), node.option("BatchDims")
     shared += indices.rank if shared < 0 else 0
@@ -35,7 +35,7 @@ def _gather(node: Node) -> Tensor:
     return b.reshape(picked, replaced(x.shape, axis, *indices.shape[shared:]))
 
 
-def _embedding_lookup(node: Node) -> Tensor:
+def _embedding_lookup(node: OperatorView) -> Tensor:
     """A quantized table stays as it is: only the rows that are picked become floats."""
     b, indices = node.b, _indices(node.b, node[0])
     rows = b.gather(node[1], indices, 0)
@@ -51,14 +51,14 @@ def _embedding_lookup(node: Node) -> Tensor:
     return b.mul(b.cast(steps, np.float32), picked(quantization.scales, np.float32))
 
 
-def _scatter_nd(node: Node) -> Tensor:
+def _scatter_nd(node: OperatorView) -> Tensor:
     b, dtype = node.b, node[1].dtype
     updates = b.cast(node[1], np.int32) if dtype.kind == "b" else node[1]
     zeros = b.full(node.shape(2), 0, updates.dtype)
     return b.cast(compose.scatter_nd(b, zeros, _indices(b, node[0]), updates, "sum"), dtype)
 
 
-def _sparse_to_dense(node: Node) -> Tensor:
+def _sparse_to_dense(node: OperatorView) -> Tensor:
     b, shape = node.b, node.shape(1)
     indices = b.reshape(_indices(b, node[0]), (node[0].size // len(shape), len(shape)))
     values = b.broadcast(node[2], indices.shape[:1])
@@ -79,11 +79,11 @@ def _unsorted_segments(combiner: str) -> Converter:
     return lambda node: _by_segment(node.b, node[0], node[1], node.integer(2), combiner)
 
 
-def _segment_sum(node: Node) -> Tensor:
+def _segment_sum(node: OperatorView) -> Tensor:
     return _by_segment(node.b, node[0], node[1], int(node.array(1).max(initial=-1)) + 1, "sum")
 
 
-def _one_hot(node: Node) -> Tensor:
+def _one_hot(node: OperatorView) -> Tensor:
     b, indices, axis = node.b, node[0], normal_axis(node.option("Axis"), node[0].rank + 1)
     (depth,) = node.shape(1)
     classes = b.cast(b.arange(depth, axis, indices.rank + 1), indices.dtype)
@@ -91,7 +91,7 @@ def _one_hot(node: Node) -> Tensor:
     return b.where(hit, b.reshape(node[2], ()), b.reshape(node[3], ()))
 
 
-def _dynamic_update_slice(node: Node) -> Tensor:
+def _dynamic_update_slice(node: OperatorView) -> Tensor:
     """Each element chooses between its old value and the update. The start is moved so that the update fits."""
     b, x, update = node.b, node[0], node[1]
     fits = x.rank == update.rank == node[2].size and all(map(operator.le, update.shape, x.shape))
@@ -110,7 +110,7 @@ def _dynamic_update_slice(node: Node) -> Tensor:
     return b.where(inside, update, x)
 
 
-def _reverse_sequence(node: Node) -> Tensor:
+def _reverse_sequence(node: OperatorView) -> Tensor:
     return compose.reverse_sequences(node.b, node[0], node[1], node.option("SeqDim"), node.option("BatchDim"))
 
 
@@ -120,11 +120,11 @@ def _with_diagonal(b: Builder, x: Tensor, diagonal: Tensor) -> Tensor:
     return b.where(on_it, b.reshape(longer, (*x.shape[:-2], 1, x.shape[-1])), x)
 
 
-def _matrix_diag(node: Node) -> Tensor:
+def _matrix_diag(node: OperatorView) -> Tensor:
     return _with_diagonal(node.b, node.b.full((*node[0].shape, node[0].shape[-1]), 0, node[0].dtype), node[0])
 
 
-def _top_k(node: Node) -> list[Tensor]:
+def _top_k(node: OperatorView) -> list[Tensor]:
     order = node.b.argsort(node[0], -1, node.integer(1), descending=True)
     return [node.b.gather_elements(node[0], order, -1), node.b.cast(order, node.operator.outputs[1].dtype)]
 

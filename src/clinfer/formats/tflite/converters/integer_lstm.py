@@ -10,7 +10,7 @@ import numpy as np
 from clinfer.errors import ModelError
 from clinfer.formats.tflite.converters import lstm_inputs as at
 from clinfer.formats.tflite.lookup_tables import sigmoid_table, tanh_table
-from clinfer.formats.tflite.node import Node
+from clinfer.formats.tflite.node import OperatorView
 from clinfer.formats.tflite.quantization import fixed_point, multiply_fixed, offset, ratio, rescale
 from clinfer.graph import Array, Builder, Quantization, Tensor
 from clinfer.graph.operators.base import require
@@ -20,12 +20,14 @@ _HIDDEN = 4
 _INT32_MAX = 2**31 - 1
 
 
-def is_integer_lstm(node: Node) -> bool:
+def is_integer_lstm(node: OperatorView) -> bool:
     return node[0].dtype == np.int8 and node.is_quantized() and len(node.operator.intermediates) == _HIDDEN + 1
 
 
 class IntegerLstm:
-    def __init__(self, node: Node) -> None:
+    """An 8-bit LSTM, in LiteRT's integer arithmetic."""
+
+    def __init__(self, node: OperatorView) -> None:
         self._node, self._b = node, node.b
         self._gates = range(0 if node.has(at.INPUT_WEIGHTS) else 1, 4)  # An absent input gate is 1 − the forget gate.
         self._normed = node.has(at.NORM_WEIGHTS + 1)

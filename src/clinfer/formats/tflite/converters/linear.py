@@ -7,7 +7,7 @@ from tflite import Padding
 
 from clinfer.errors import UnsupportedError
 from clinfer.formats.tflite.activation import finish, finish_steps
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.quantization import along_axis, rescale, rescale_once
 from clinfer.graph import Array, Builder, Tensor, windows
 from clinfer.graph.operators.base import require
@@ -27,13 +27,19 @@ def window_pads(
     return same if padding == Padding.SAME else [(0, 0)] * len(extents)
 
 
-def _strides_and_dilations(node: Node, axes: str) -> tuple[list[int], list[int]]:
+def _strides_and_dilations(node: OperatorView, axes: str) -> tuple[list[int], list[int]]:
     dilations = [node.operator.options.get(f"Dilation{axis}Factor", 1) for axis in axes]
     return [node.option(f"Stride{axis}") for axis in axes], dilations
 
 
 def _layer(
-    node: Node, product: Product, *, data: int = 0, bias: int = 2, channel_axis: int = 0, rounding: Rescale = rescale
+    node: OperatorView,
+    product: Product,
+    *,
+    data: int = 0,
+    bias: int = 2,
+    channel_axis: int = 0,
+    rounding: Rescale = rescale,
 ) -> Tensor:
     """Weights are input 1, and `channel_axis` is their axis of output channels."""
     b = node.b
@@ -51,7 +57,7 @@ def _layer(
     return finish_steps(node, rounding(b, total, scales / node.affine(None)[0]))
 
 
-def _scales_by_channel(node: Node, channel_axis: int) -> bool:
+def _scales_by_channel(node: OperatorView, channel_axis: int) -> bool:
     quantization = node.quantization(1)
     return len(quantization.scales) == 1 or quantization.axis == channel_axis % node[1].rank
 
@@ -61,12 +67,12 @@ def _by_channel(b: Builder, bias: Tensor, total: Tensor) -> Tensor:
     return b.reshape(bias, [bias.size])
 
 
-def _biased(node: Node, total: Tensor, index: int) -> Tensor:
+def _biased(node: OperatorView, total: Tensor, index: int) -> Tensor:
     b = node.b
     return b.add(total, _by_channel(b, b.cast(node.real(index), total.dtype), total)) if node.has(index) else total
 
 
-def _is_hybrid(node: Node, channel_axis: int, data: int = 0) -> bool:
+def _is_hybrid(node: OperatorView, channel_axis: int, data: int = 0) -> bool:
     return node[data].dtype == np.float32 and node.is_quantized(1) and _scales_by_channel(node, channel_axis)
 
 
@@ -86,7 +92,9 @@ def _quantized_on_the_fly(b: Builder, x: Tensor, axes: Sequence[int], asymmetric
     return steps, scale
 
 
-def _hybrid(node: Node, product: Product, x: Tensor, axes: Sequence[int], asymmetric: bool, bias: int = 2) -> Tensor:
+def _hybrid(
+    node: OperatorView, product: Product, x: Tensor, axes: Sequence[int], asymmetric: bool, bias: int = 2
+) -> Tensor:
     """Float data and integer weights. As in LiteRT, the data is quantized on the fly."""
     b = node.b
     steps, scale = _quantized_on_the_fly(b, x, axes, asymmetric)
@@ -95,7 +103,7 @@ def _hybrid(node: Node, product: Product, x: Tensor, axes: Sequence[int], asymme
     return finish(node, _biased(node, b.mul(b.cast(total, np.float32), scale), bias))
 
 
-def _convolution(node: Node, axes: str, order: Sequence[int]) -> Product:
+def _convolution(node: OperatorView, axes: str, order: Sequence[int]) -> Product:
     """`order` brings the weights to [*window, channels / groups, filters]."""
     strides, dilations = _strides_and_dilations(node, axes)
 
@@ -108,25 +116,25 @@ def _convolution(node: Node, axes: str, order: Sequence[int]) -> Product:
     return product
 
 
-def _conv_2d(node: Node) -> Tensor:
+def _conv_2d(node: OperatorView) -> Tensor:
     product = _convolution(node, "HW", (1, 2, 3, 0))
     if _is_hybrid(node, 0):
         return _hybrid(node, product, node[0], (1, 2, 3), asymmetric=len(set(node.quantization(1).scales)) > 1)
     return _layer(node, product)
 
 
-def _depthwise_conv_2d(node: Node) -> Tensor:
+def _depthwise_conv_2d(node: OperatorView) -> Tensor:
     product = _convolution(node, "HW", (1, 2, 0, 3))
     if _is_hybrid(node, -1):
         return _hybrid(node, product, node[0], (1, 2, 3), asymmetric=True)
     return _layer(node, product, channel_axis=-1)
 
 
-def _conv_3d(node: Node) -> Tensor:
+def _conv_3d(node: OperatorView) -> Tensor:
     return _layer(node, _convolution(node, "DHW", range(5)), channel_axis=-1)
 
 
-def _transposed(node: Node, axes: str, order: Sequence[int], extents: Sequence[int]) -> Product:
+def _transposed(node: OperatorView, axes: str, order: Sequence[int], extents: Sequence[int]) -> Product:
     """Cropped by the padding that the forward convolution would put on a tensor of these extents."""
     strides, dilations = _strides_and_dilations(node, axes)
 
@@ -138,19 +146,19 @@ def _transposed(node: Node, axes: str, order: Sequence[int], extents: Sequence[i
     return product
 
 
-def _transpose_conv(node: Node) -> Tensor:
+def _transpose_conv(node: OperatorView) -> Tensor:
     product = _transposed(node, "HW", (1, 2, 3, 0), node.shape(0)[1:-1])
     if _is_hybrid(node, 0, data=2):
         return _hybrid(node, product, node[2], (1, 2, 3), asymmetric=True, bias=3)
     return _layer(node, product, data=2, bias=3)
 
 
-def _conv_3d_transpose(node: Node) -> Tensor:
+def _conv_3d_transpose(node: OperatorView) -> Tensor:
     product = _transposed(node, "DHW", (0, 1, 2, 4, 3), node.shape(0)[1:-1])
     return _layer(node, product, data=2, bias=3, channel_axis=3)
 
 
-def _transpose_conv_bias(node: Node) -> Tensor:
+def _transpose_conv_bias(node: OperatorView) -> Tensor:
     """MediaPipe's. Its SAME crops by what a convolution would pad the *input* with: 5 grows to 9 at a stride of 2."""
     b, (strides, dilations) = node.b, _strides_and_dilations(node, "HW")
     require(node[0].rank == node[1].rank == 4, "weights {} do not fit an input of {}", node[1].shape, node[0].shape)
@@ -166,7 +174,7 @@ def _transpose_conv_bias(node: Node) -> Tensor:
     return _layer(node, product)
 
 
-def _fully_connected(node: Node) -> Tensor:
+def _fully_connected(node: OperatorView) -> Tensor:
     if node.option("WeightsFormat"):
         raise UnsupportedError("shuffled weights are not supported")
     b = node.b
@@ -185,7 +193,7 @@ def _fully_connected(node: Node) -> Tensor:
     return _layer(node, product, rounding=rescale_once)
 
 
-def _batch_matmul(node: Node) -> Tensor:
+def _batch_matmul(node: OperatorView) -> Tensor:
     b = node.b
     require(min(node[0].rank, node[1].rank) >= 2, "it cannot multiply {} by {}", node[0].shape, node[1].shape)
     channel_axis = -2 if node.option("AdjY") else -1

@@ -7,7 +7,7 @@ import numpy as np
 from tflite import MirrorPadMode
 
 from clinfer.formats.tflite.activation import activate
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.builder import kept_by, normal_axis
 from clinfer.graph.dims import is_symbolic, same
@@ -16,20 +16,20 @@ from clinfer.graph.operators.base import replaced, require
 from clinfer.graph.operators.elementwise import broadcast_shape
 
 
-def _reshape(node: Node) -> Tensor:
+def _reshape(node: OperatorView) -> Tensor:
     if node.has(1) and node[1].rank == 1 and node[1].dtype.kind == "i":
         return node.b.reshape(node[0], node.ints(1))
     shape = node.option("NewShape") or ()
     return node.b.reshape(node[0], () if shape == (0,) and node[0].size else shape)  # (0,) once meant a scalar
 
 
-def _squeeze(node: Node) -> Tensor:
+def _squeeze(node: OperatorView) -> Tensor:
     x = node[0]
     axes = {normal_axis(axis, x.rank) for axis in node.option("SqueezeDims") or ()}
     return node.b.reshape(x, (n for axis, n in enumerate(x.shape) if (axis not in axes if axes else n != 1)))
 
 
-def _concatenation(node: Node) -> Tensor:
+def _concatenation(node: OperatorView) -> Tensor:
     parts = [
         node[index] if node.slot(index).quantization == node.output.quantization else node.stored(node.real(index))
         for index in range(node.count)
@@ -38,23 +38,23 @@ def _concatenation(node: Node) -> Tensor:
     return joined if node.output.quantization else activate(node.b, joined, node.option("FusedActivationFunction"))
 
 
-def _unpack(node: Node) -> list[Tensor]:
+def _unpack(node: OperatorView) -> list[Tensor]:
     x, axis = node[0], normal_axis(node.option("Axis"), node[0].rank)
     pieces = compose.pieces(node.b, x, axis, [1] * len(node.operator.outputs))
     return [node.b.reshape(piece, replaced(x.shape, axis)) for piece in pieces]
 
 
-def _split(node: Node) -> list[Tensor]:
+def _split(node: OperatorView) -> list[Tensor]:
     x, axis, count = node[1], normal_axis(node.integer(0), node[1].rank), len(node.operator.outputs)
     return compose.pieces(node.b, x, axis, [x.shape[axis] // count] * count)
 
 
-def _split_v(node: Node) -> list[Tensor]:
+def _split_v(node: OperatorView) -> list[Tensor]:
     x, sizes, axis = node[0], node.ints(1), normal_axis(node.integer(2), node[0].rank)
     return compose.pieces(node.b, x, axis, [x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes])
 
 
-def _slice(node: Node) -> Tensor:
+def _slice(node: OperatorView) -> Tensor:
     b, x, sizes = node.b, node[0], node.ints(2)
     require(node[1].size == len(sizes) == x.rank, "its start and size do not fit shape {}", x.shape)
     if node[1].constant is None and node[1].op != "dims" and all(size >= 0 for size in sizes):
@@ -72,7 +72,7 @@ def _slice(node: Node) -> Tensor:
     return b.slice(x, list(map(slice, starts, stops)))
 
 
-def _strided_slice(node: Node) -> Tensor:
+def _strided_slice(node: OperatorView) -> Tensor:
     x, entries = node[0], list(zip(node.ints(1), node.ints(2), node.ints(3), strict=True))
 
     def marked(mask: str, place: int) -> bool:
@@ -104,20 +104,20 @@ def _strided_slice(node: Node) -> Tensor:
     return node.b.reshape(node.b.slice(x, cuts), (*shape, *x.shape[len(cuts) :]))
 
 
-def _reverse(node: Node) -> Tensor:
+def _reverse(node: OperatorView) -> Tensor:
     axes = {normal_axis(axis, node[0].rank) for axis in node.ints(1)}
     return node.b.slice(node[0], [slice(None, None, -1 if axis in axes else 1) for axis in range(node[0].rank)])
 
 
-def _zero(node: Node) -> int:
+def _zero(node: OperatorView) -> int:
     return node.affine(None)[1] if node.output.quantization else 0
 
 
-def _pad(node: Node) -> Tensor:
+def _pad(node: OperatorView) -> Tensor:
     return node.b.pad(node[0], node.pairs(1), node[2] if node.has(2) else _zero(node))
 
 
-def _mirror_pad(node: Node) -> Tensor:
+def _mirror_pad(node: OperatorView) -> Tensor:
     mode = "reflect" if node.option("Mode") == MirrorPadMode.REFLECT else "symmetric"
     return node.b.pad(node[0], node.pairs(1), mode=mode)
 
@@ -134,13 +134,13 @@ def spread(b: Builder, x: Tensor, steps: Sequence[int], filler: Tensor) -> Tenso
     return x
 
 
-def _space_to_depth(node: Node) -> Tensor:
+def _space_to_depth(node: OperatorView) -> Tensor:
     b, size, (batch, height, width, depth) = node.b, node.option("BlockSize"), node[0].shape
     blocks = b.reshape(node[0], (batch, height // size, size, width // size, size, depth))
     return b.reshape(b.transpose(blocks, (0, 1, 3, 2, 4, 5)), (batch, height // size, width // size, depth * size**2))
 
 
-def _depth_to_space(node: Node) -> Tensor:
+def _depth_to_space(node: OperatorView) -> Tensor:
     b, size, (batch, height, width, depth) = node.b, node.option("BlockSize"), node[0].shape
     blocks = b.reshape(node[0], (batch, height, width, size, size, depth // size**2))
     return b.reshape(b.transpose(blocks, (0, 1, 3, 2, 4, 5)), (batch, height * size, width * size, depth // size**2))
@@ -150,7 +150,7 @@ def _around_spatial(x: Tensor, pads: Sequence[tuple[int, int]]) -> list[tuple[in
     return [(0, 0), *pads, *[(0, 0)] * (x.rank - 1 - len(pads))]
 
 
-def _space_to_batch(node: Node) -> Tensor:
+def _space_to_batch(node: OperatorView) -> Tensor:
     b, block = node.b, node.shape(1)
     x, count = b.pad(node[0], _around_spatial(node[0], node.pairs(2)), _zero(node)), len(block)
     batch, rest = x.shape[0], x.shape[count + 1 :]
@@ -160,7 +160,7 @@ def _space_to_batch(node: Node) -> Tensor:
     return b.reshape(moved, (batch * math.prod(block), *extents, *rest))
 
 
-def _batch_to_space(node: Node) -> Tensor:
+def _batch_to_space(node: OperatorView) -> Tensor:
     b, x, block = node.b, node[0], node.shape(1)
     count = len(block)
     batch, extents, rest = x.shape[0] // math.prod(block), x.shape[1 : count + 1], x.shape[count + 1 :]
@@ -173,7 +173,7 @@ def _batch_to_space(node: Node) -> Tensor:
     return b.slice(joined, cuts)
 
 
-def _range(node: Node) -> Tensor:
+def _range(node: OperatorView) -> Tensor:
     start, limit, step = (node.b.number(node[index]) for index in range(3))
     if is_symbolic((start, limit, step)) and compose.are_whole(start, limit, step):
         require(step and (limit >= start if step > 0 else limit <= start), "it cannot count to {} by {}", limit, step)
@@ -185,7 +185,7 @@ def _range(node: Node) -> Tensor:
     return node.b.constant(start + step * np.arange(count), node[0].dtype)
 
 
-def _broadcast_args(node: Node) -> Tensor:
+def _broadcast_args(node: OperatorView) -> Tensor:
     rank = max(node[0].size, node[1].size)
     shapes = ((1,) * (rank - node[index].size) + node.shape(index) for index in (0, 1))
     return node.b.constant(broadcast_shape(*shapes), node.output.dtype)

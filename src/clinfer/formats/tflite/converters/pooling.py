@@ -11,7 +11,7 @@ from tflite import Padding
 from clinfer.errors import UnsupportedError
 from clinfer.formats.tflite.activation import finish, finish_steps
 from clinfer.formats.tflite.converters.linear import window_pads
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.quantization import divide_rounded, offset
 from clinfer.graph import Tensor, windows
 from clinfer.graph.limits import MAX_WINDOW, within
@@ -19,7 +19,7 @@ from clinfer.graph.operators.base import require
 
 
 class _Window(NamedTuple):
-    """In the order in which the builder takes them."""
+    """A pool's window. Its fields are in the order in which the builder takes them."""
 
     sizes: Sequence[int]
     strides: Sequence[int]
@@ -27,7 +27,7 @@ class _Window(NamedTuple):
     pads: windows.Pads
 
 
-def _window(node: Node) -> _Window:
+def _window(node: OperatorView) -> _Window:
     if "ksize" in node.operator.options:  # The 3D pools keep TensorFlow's attributes.
         require(node.option("data_format") in (0, "NDHWC"), "its channels must come last")
         sizes, strides = node.option("ksize")[1:-1], node.option("strides")[1:-1]
@@ -40,19 +40,19 @@ def _window(node: Node) -> _Window:
     return _Window(sizes, strides, dilations, pads)
 
 
-def _finish_stored(node: Node, x: Tensor) -> Tensor:
+def _finish_stored(node: OperatorView, x: Tensor) -> Tensor:
     """A pool's input and output share their quantization."""
     return finish_steps(node, offset(node.b, node.b.cast(x, np.int32), -node.affine(None)[1]))
 
 
-def _max_pool(node: Node) -> Tensor:
+def _max_pool(node: OperatorView) -> Tensor:
     largest = node.b.pool(node[0], "max", *_window(node))
     if not node.is_quantized():
         return finish(node, largest)
     return _finish_stored(node, largest) if node.option("FusedActivationFunction") else largest
 
 
-def _average_pool(node: Node) -> Tensor:
+def _average_pool(node: OperatorView) -> Tensor:
     b, x, window = node.b, node[0], _window(node)
     if not node.is_quantized():
         return finish(node, windows.average_pool(b, x, *window))
@@ -60,7 +60,7 @@ def _average_pool(node: Node) -> Tensor:
     return _finish_stored(node, divide_rounded(b, total, windows.window_counts(b, x.shape[1:-1], *window)))
 
 
-def _l2_pool(node: Node) -> Tensor:
+def _l2_pool(node: OperatorView) -> Tensor:
     b, x = node.b, node.real(0)
     return finish(node, b.apply("sqrt", windows.average_pool(b, b.mul(x, x), *_window(node))))
 
@@ -70,7 +70,7 @@ def _taps(window: _Window) -> list[tuple[int, ...]]:
     return list(itertools.product(*map(range, window.sizes)))
 
 
-def _max_pool_with_argmax(node: Node) -> list[Tensor]:
+def _max_pool_with_argmax(node: OperatorView) -> list[Tensor]:
     """The second result is the first maximum's place in its window, plus 0.1 if it is a float."""
     b, window = node.b, _window(node)
     largest = b.pool(node[0], "max", *window)
@@ -83,7 +83,7 @@ def _max_pool_with_argmax(node: Node) -> list[Tensor]:
     return [finish(node, largest), b.add(places, 0.1) if places.dtype.kind == "f" else places]
 
 
-def _max_unpool(node: Node) -> Tensor:
+def _max_unpool(node: OperatorView) -> Tensor:
     """Each element becomes a window of zeros, with itself at its place."""
     b, x, window = node.b, node[0], _window(node)
     if window.sizes != window.strides:

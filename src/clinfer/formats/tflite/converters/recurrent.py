@@ -8,7 +8,7 @@ from clinfer.errors import UnsupportedError
 from clinfer.formats.tflite.activation import activate
 from clinfer.formats.tflite.converters import lstm_inputs as at
 from clinfer.formats.tflite.converters.integer_lstm import IntegerLstm, is_integer_lstm
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.graph import Tensor, compose
 from clinfer.graph.control import recurrence_over
 from clinfer.graph.operators.base import require
@@ -17,11 +17,13 @@ Cell = Callable[..., Sequence[Tensor]]
 """From one step's share of the projected input, and the states, to the next states. The first is also the output."""
 
 
-def _times(node: Node, x: Tensor, weights: Tensor) -> Tensor:
+def _times(node: OperatorView, x: Tensor, weights: Tensor) -> Tensor:
     return node.b.matmul(x, node.b.transpose(weights, (1, 0)))
 
 
-def _over_time(node: Node, projected: Tensor, cell: Cell, states: Sequence[Tensor], backward: bool = False) -> Tensor:
+def _over_time(
+    node: OperatorView, projected: Tensor, cell: Cell, states: Sequence[Tensor], backward: bool = False
+) -> Tensor:
     b, time = node.b, 0 if node.option("TimeMajor") else 1
     if projected.rank == 2:
         return node.stored(cell(projected, *states)[0])
@@ -36,12 +38,14 @@ def _over_time(node: Node, projected: Tensor, cell: Cell, states: Sequence[Tenso
     return node.stored(b.move_axis(outputs, 0, time))
 
 
-def _initial(node: Node, index: int, width: int) -> Tensor:
+def _initial(node: OperatorView, index: int, width: int) -> Tensor:
     """A state at rest suits any batch, whichever the file was made for."""
     return node.b.full((1, width), 0, "float32") if node.slot(index).is_state else node.real(index)
 
 
-def _lstm(node: Node, shift: int = 0, state: int = at.STATE, norms: bool = True, backward: bool = False) -> Tensor:
+def _lstm(
+    node: OperatorView, shift: int = 0, state: int = at.STATE, norms: bool = True, backward: bool = False
+) -> Tensor:
     """`shift` is how much later than usual the weights are among the inputs."""
     if node.option("KernelType") != LSTMKernelType.FULL or node.option("DiagonalRecurrentTensors"):
         raise UnsupportedError("only the full LSTM, with matrices as weights, is supported")
@@ -87,12 +91,12 @@ def _lstm(node: Node, shift: int = 0, state: int = at.STATE, norms: bool = True,
     return _over_time(node, projected if normed else b.add(projected, joined(at.BIASES)), cell, states, backward)
 
 
-def _integer_lstm(node: Node) -> Tensor:
+def _integer_lstm(node: OperatorView) -> Tensor:
     layer = IntegerLstm(node)
     return layer.stored(_over_time(node, layer.projected(), layer.step, layer.initial()))
 
 
-def _rnn(node: Node, first: int = 1, backward: bool = False) -> Tensor:
+def _rnn(node: OperatorView, first: int = 1, backward: bool = False) -> Tensor:
     """From `first` on, the inputs are the input's weights, the state's weights, the bias and the state."""
     b, state_weights = node.b, node.real(first + 1)
 
@@ -103,13 +107,13 @@ def _rnn(node: Node, first: int = 1, backward: bool = False) -> Tensor:
     return _over_time(node, projected, cell, [_initial(node, first + 3, state_weights.shape[1])], backward)
 
 
-def _both_ways(node: Node, auxiliary: int, outputs: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:
+def _both_ways(node: OperatorView, auxiliary: int, outputs: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:
     if node.has(auxiliary):
         raise UnsupportedError("an auxiliary input is not supported")
     return node.b.concat(outputs, -1) if node.option("MergeOutputs") else outputs
 
 
-def _bidirectional_lstm(node: Node) -> Tensor | Sequence[Tensor]:
+def _bidirectional_lstm(node: OperatorView) -> Tensor | Sequence[Tensor]:
     forward, backward = _lstm(node, 0, 35, norms=False), _lstm(node, 17, 37, norms=False, backward=True)
     return _both_ways(node, 39, [forward, backward])
 

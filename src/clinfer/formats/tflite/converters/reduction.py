@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from clinfer.formats.tflite.activation import finish, finish_steps
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.quantization import fixed_point, multiply_fixed
 from clinfer.graph import Tensor, compose
 from clinfer.graph.builder import normal_axis
@@ -13,11 +13,11 @@ from clinfer.graph.dims import is_symbolic
 from clinfer.graph.operators.base import require
 
 
-def _axes(node: Node) -> set[int]:
+def _axes(node: OperatorView) -> set[int]:
     return {normal_axis(axis, node[0].rank) for axis in node.ints(1)} if node[0].rank else set()
 
 
-def _product(node: Node) -> Tensor:
+def _product(node: OperatorView) -> Tensor:
     return node.stored(node.b.reduce(node.real(0), "prod", _axes(node), node.option("KeepDims")))
 
 
@@ -25,7 +25,7 @@ def _extreme(combiner: str) -> Converter:
     return lambda node: node.b.reduce(node[0], combiner, _axes(node), node.option("KeepDims"))
 
 
-def _quantized_sum(node: Node, divisor: int) -> Tensor:
+def _quantized_sum(node: OperatorView, divisor: int) -> Tensor:
     """The division is folded into the multiplier, cut off as LiteRT cuts it."""
     b = node.b
     total = b.reduce(node.steps(0), "sum", _axes(node), node.option("KeepDims"))
@@ -42,13 +42,13 @@ def _quantized_sum(node: Node, divisor: int) -> Tensor:
     return finish_steps(node, b.apply("shift_right_rounded", product, b.apply("max", b.sub(bits, exponent), 0)))
 
 
-def _sum(node: Node) -> Tensor:
+def _sum(node: OperatorView) -> Tensor:
     if node.is_quantized():
         return _quantized_sum(node, 1)
     return node.b.reduce(node[0], "sum", _axes(node), node.option("KeepDims"))
 
 
-def _mean(node: Node) -> Tensor:
+def _mean(node: OperatorView) -> Tensor:
     b, x = node.b, node[0]
     if node.is_quantized():
         return _quantized_sum(node, max(math.prod(x.shape[axis] for axis in _axes(node)), 1))
@@ -57,7 +57,7 @@ def _mean(node: Node) -> Tensor:
 
 
 def _arg_extreme(combiner: str) -> Converter:
-    def convert(node: Node) -> Tensor:
+    def convert(node: OperatorView) -> Tensor:
         b, axis = node.b, normal_axis(node.integer(1), node[0].rank)
         places = compose.arg_extreme(b, node[0], combiner, axis)
         return b.cast(b.reshape(places, places.shape[:axis] + places.shape[axis + 1 :]), node.output.dtype)
@@ -65,18 +65,18 @@ def _arg_extreme(combiner: str) -> Converter:
     return convert
 
 
-def _cumsum(node: Node) -> Tensor:
+def _cumsum(node: OperatorView) -> Tensor:
     options = node.option("Exclusive"), node.option("Reverse")
     return node.stored(compose.running(node.b, node.real(0), "sum", node.integer(1), *options))
 
 
-def _l2_normalization(node: Node) -> Tensor:
+def _l2_normalization(node: OperatorView) -> Tensor:
     b, x = node.b, node.real(0)
     length = b.apply("sqrt", b.reduce(b.mul(x, x), "sum", [-1]))
     return finish(node, b.div(x, b.apply("max", length, 1e-6)))
 
 
-def _local_response_normalization(node: Node) -> Tensor:
+def _local_response_normalization(node: OperatorView) -> Tensor:
     b, x = node.b, node[0]
     require(x.rank and node.option("Radius") >= 0, "its radius is negative, or its input a scalar")
     radius = min(node.option("Radius"), x.shape[-1])

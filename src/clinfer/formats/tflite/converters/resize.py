@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.quantization import divide_rounded
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.dims import exact_quotient, same
@@ -15,7 +15,7 @@ from clinfer.graph.sampling import taps_around, weighted_corners
 _FRACTION_BITS = 10
 
 
-def _extents(node: Node) -> list[tuple[int, int, int]]:
+def _extents(node: OperatorView) -> list[tuple[int, int, int]]:
     """Each spatial axis, with its old and new extent."""
     shape, size = node[0].shape, node.shape(1)
     require(len(shape) == 4 and len(size) == 2 and all((*size, *shape[1:3])), "it cannot resize {} to {}", shape, size)
@@ -24,7 +24,7 @@ def _extents(node: Node) -> list[tuple[int, int, int]]:
     return [(axis, shape[axis], size[axis - 1]) for axis in (1, 2)]
 
 
-def _spans(node: Node, old: int, new: int, dtype: type) -> tuple[Tensor, Tensor]:
+def _spans(node: OperatorView, old: int, new: int, dtype: type) -> tuple[Tensor, Tensor]:
     """The lengths that are laid over each other."""
     b = node.b
     source, target = b.scalar(old, dtype), b.scalar(new, dtype)
@@ -34,7 +34,7 @@ def _spans(node: Node, old: int, new: int, dtype: type) -> tuple[Tensor, Tensor]
     return b.sub(source, less), b.sub(target, less)
 
 
-def _centres(node: Node, old: int, new: int) -> Tensor:
+def _centres(node: OperatorView, old: int, new: int) -> Tensor:
     """In single precision, since the nearest neighbour of a tie depends on it."""
     b = node.b
     steps = b.add(b.cast(b.arange(new), np.float32), 0.5 if node.option("HalfPixelCenters") else 0)
@@ -45,7 +45,7 @@ def _inside(b: Builder, places: Tensor, extent: int) -> Tensor:
     return b.clip(b.cast(places, np.int32), 0, b.scalar(extent - 1, np.int32))
 
 
-def _nearest(node: Node) -> Tensor:
+def _nearest(node: OperatorView) -> Tensor:
     b, x, corners = node.b, node[0], node.option("AlignCorners")
     for axis, old, new in _extents(node):
         factor = exact_quotient(new, old)
@@ -57,7 +57,7 @@ def _nearest(node: Node) -> Tensor:
     return x
 
 
-def _bilinear(node: Node) -> Tensor:
+def _bilinear(node: OperatorView) -> Tensor:
     if node[0].dtype.kind == "i":
         return _bilinear_fixed_point(node)
     b = node.b
@@ -72,7 +72,7 @@ def _bilinear(node: Node) -> Tensor:
     return x if x.dtype == node[0].dtype else b.cast(b.add(x, 0.5), node[0].dtype)
 
 
-def _bilinear_fixed_point(node: Node) -> Tensor:
+def _bilinear_fixed_point(node: OperatorView) -> Tensor:
     b, one = node.b, 1 << _FRACTION_BITS
     x = b.cast(node[0], np.int32 if node[0].dtype == np.int8 else np.int64)
     for axis, old, new in _extents(node):
@@ -88,7 +88,7 @@ def _bilinear_fixed_point(node: Node) -> Tensor:
     return b.cast(divide_rounded(b, x, one * one), node[0].dtype)
 
 
-def _resampler(node: Node) -> Tensor:
+def _resampler(node: OperatorView) -> Tensor:
     """Bilinear samples at (x, y) points, in pixels. All around the picture is zero."""
     b, points = node.b, node[1]
     batch, height, width, _ = node[0].shape

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.quantization import fixed_point, multiply_fixed, offset, saturated
 from clinfer.graph import Builder, Tensor, compose
 from clinfer.graph.builder import Operand
@@ -60,7 +60,7 @@ def _half_reciprocal(b: Builder, x: Tensor) -> Tensor:
     return b.where(b.apply("less", guess, 2**30), b.mul(guess, 2), _q(1))
 
 
-def _fixed_point_softmax(node: Node) -> Tensor:
+def _fixed_point_softmax(node: OperatorView) -> Tensor:
     b, x = node.b, node.b.cast(node[0], np.int32)
     table = _powers(b, node.option("Beta") * node.affine(0)[0])
     powers = b.gather(table, b.sub(b.reduce(x, "max", [-1]), x), 0)
@@ -74,7 +74,7 @@ def _fixed_point_softmax(node: Node) -> Tensor:
     return saturated(b, offset(b, steps, node.affine(None)[1]), node.output.dtype)
 
 
-def _softmax(node: Node) -> Tensor:
+def _softmax(node: OperatorView) -> Tensor:
     b, beta = node.b, node.option("Beta")
     eight_bits = node.has_8_bits() and node.output.dtype.itemsize == 1
     if eight_bits and node.affine(None)[0] == 1 / 256 and beta > 0 and node[0].shape[-1] < 2**_SUM_BITS:

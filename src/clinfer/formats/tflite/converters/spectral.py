@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from clinfer.errors import UnsupportedError
 from clinfer.formats.tflite.converters import movement
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.formats.tflite.structure import Slot
 from clinfer.graph import Builder, Tensor, compose, fourier
 from clinfer.graph.operators.base import require
@@ -16,7 +16,7 @@ def _part(b: Builder, x: Tensor, part: int) -> Tensor:
     return b.gather(x, b.constant(part), -1)
 
 
-def _rfft_2d(node: Node) -> Tensor:
+def _rfft_2d(node: OperatorView) -> Tensor:
     b, (height, width) = node.b, node.shape(1)
     if max(height, width) > MAX_LENGTH:
         raise UnsupportedError(f"transforms longer than {MAX_LENGTH} are not supported")
@@ -27,13 +27,13 @@ def _rfft_2d(node: Node) -> Tensor:
     return b.move_axis(fourier.transform(b, b.move_axis(rows, -3, -2), height), -2, -3)
 
 
-def _complex_abs(node: Node) -> Tensor:
+def _complex_abs(node: OperatorView) -> Tensor:
     b = node.b
     real, imaginary = (_part(b, node[0], part) for part in (0, 1))
     return b.apply("sqrt", b.add(b.mul(real, real), b.mul(imaginary, imaginary)))
 
 
-def _cast(node: Node) -> Tensor:
+def _cast(node: OperatorView) -> Tensor:
     """A complex number becomes its real part, and a real one gets no imaginary part."""
     b, from_complex = node.b, node.slot(0).is_complex
     if not node.output.is_complex:
@@ -47,7 +47,7 @@ def _cast(node: Node) -> Tensor:
 def _part_by_part(converter: Converter) -> Converter:
     """Lets an operator that only moves elements take complex ones."""
 
-    def on_part(node: Node, part: int) -> Tensor:
+    def on_part(node: OperatorView, part: int) -> Tensor:
         def tensor_of(slot: Slot) -> Tensor:
             return _part(node.b, node.tensor_of(slot), part) if slot.is_complex else node.tensor_of(slot)
 
@@ -55,7 +55,7 @@ def _part_by_part(converter: Converter) -> Converter:
         assert isinstance(result, Tensor)
         return result
 
-    def convert(node: Node) -> Tensor:
+    def convert(node: OperatorView) -> Tensor:
         if not node.output.is_complex:
             return on_part(node, 0)
         return compose.stack(node.b, [on_part(node, 0), on_part(node, 1)], -1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from clinfer.errors import UnsupportedError
 from clinfer.formats.tflite.converters.movement import spread
-from clinfer.formats.tflite.node import Converter, Node
+from clinfer.formats.tflite.node import Converter, OperatorView
 from clinfer.graph import Builder, Shape, Tensor
 from clinfer.graph.operators.base import replaced, require
 
@@ -19,11 +19,11 @@ _COMBINERS = {
 }
 
 
-def _listed(node: Node, name: str) -> Shape:
+def _listed(node: OperatorView, name: str) -> Shape:
     return node.option(name) or ()
 
 
-def _combiner(node: Node) -> str:
+def _combiner(node: OperatorView) -> str:
     """What the operator's subgraph does with an old value and a new one."""
     (body,) = node.operator.subgraphs
     if not body.operators and body.outputs == body.inputs[1:]:
@@ -33,14 +33,14 @@ def _combiner(node: Node) -> str:
     return _COMBINERS[body.operators[0].layer.operator]
 
 
-def _pad(node: Node) -> Tensor:
+def _pad(node: OperatorView) -> Tensor:
     apart = spread(node.b, node[0], [gap + 1 for gap in _listed(node, "InteriorPadding")], node[1])
     pads = zip(_listed(node, "EdgePaddingLow"), _listed(node, "EdgePaddingHigh"), strict=True)
     return node.b.pad(apart, pads, node[1])
 
 
 def _window_places(
-    node: Node, window_axes: Shape, dropped: Shape, indexed: Shape, sizes: Sequence[int], clamp: bool
+    node: OperatorView, window_axes: Shape, dropped: Shape, indexed: Shape, sizes: Sequence[int], clamp: bool
 ) -> list[Tensor]:
     """For each axis of input 0, the coordinates of all elements of the windows that start at the indices in input 1.
 
@@ -71,14 +71,14 @@ def _flat(b: Builder, places: Sequence[Tensor], shape: Shape) -> Tensor:
     return flat
 
 
-def _gather(node: Node) -> Tensor:
+def _gather(node: OperatorView) -> Tensor:
     names = ("OffsetDims", "CollapsedSliceDims", "StartIndexMap", "SliceSizes")
     window_axes, dropped, indexed, sizes = (_listed(node, name) for name in names)
     places = _window_places(node, window_axes, dropped, indexed, sizes, clamp=True)
     return node.b.gather(node.b.reshape(node[0], [node[0].size]), _flat(node.b, places, node[0].shape), 0)
 
 
-def _scatter(node: Node) -> Tensor:
+def _scatter(node: OperatorView) -> Tensor:
     """What falls outside goes to a spare last element."""
     b, x, updates = node.b, node[0], node[2]
     names = ("UpdateWindowDims", "InsertedWindowDims", "ScatterDimsToOperandDims")
@@ -98,7 +98,7 @@ def _scatter(node: Node) -> Tensor:
     return b.reshape(b.slice_axis(result, 0, 0, x.size), x.shape)
 
 
-def _reduce_window(node: Node) -> Tensor:
+def _reduce_window(node: OperatorView) -> Tensor:
     """One axis at a time. Input 1 is both the padding and where each window starts from."""
     b, x, start, combiner = node.b, node[0], node.b.reshape(node[1], ()), _combiner(node)
     if combiner not in ("sum", "max"):

@@ -11,7 +11,7 @@ from clinfer.graph.dims import whole
 from clinfer.graph.limits import MAX_PARAMETER, within
 
 
-class StageBuilder(Builder):
+class TracingBuilder(Builder):
     """A `Builder` whose inputs are named values. Asking for numbers that it has yet to compute ends the stage."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
