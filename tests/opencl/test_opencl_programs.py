@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from clinfer.opencl import BuildError, Context, ProgramCache, pocl_pool, select_device
+from clinfer.opencl import BuildError, Context, ProgramCache, pocl_binary, pocl_pool, select_device
 
 
 def storing(value):
@@ -98,6 +98,22 @@ def test_many_programs_come_back_in_order(tmp_path, monkeypatch, workers_die):
         assert [stored_by(context, program) for program in programs] == values
         assert context.builds == context.cache.usage().entries == 6
     assert steps == [("compiling", done, 6) for done in range(7)]
+
+
+@pytest.mark.parametrize("lost", ["name", "content"])
+def test_a_binary_made_while_another_process_rewrote_its_bitcode_is_made_again(monkeypatch, lost):
+    def racing(command, spare, count, jobs, folder=None):
+        for job, binary in share(command, spare, count, jobs, folder):
+            name, bitcode = next(pocl_binary.files(binary))
+            old, new = (
+                (name.encode(), b"") if lost == "name" else (len(bitcode).to_bytes(4, "little") + bitcode, bytes(4))
+            )
+            yield job, binary if folder else binary.replace(old, new, 1)
+
+    share, device = pocl_pool._share, select_device("cpu")
+    monkeypatch.setattr(pocl_pool, "_share", racing)
+    ((_, binary),) = pocl_pool.run(device, [pocl_pool.BuildJob("put", storing(7), "", [])])
+    assert dict(pocl_binary.files(binary))[pocl_binary.BITCODE]
 
 
 def test_warnings_are_silent_and_errors_carry_the_log(each_context, capfd):

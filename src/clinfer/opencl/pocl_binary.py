@@ -40,6 +40,12 @@ def variants(binary: bytes) -> set[str]:
     return {file.name.split("/")[2] for file in files(binary) if file.name != BITCODE}
 
 
+def is_whole(binary: bytes) -> bool:
+    """PoCL deletes the bitcode before it rewrites it, so a binary made meanwhile by another process lacks it."""
+    found = dict(files(binary))
+    return BITCODE in found and len(found) > 1 and all(found.values())
+
+
 def repair(binary: bytes, cache: Path) -> None:
     """Rewrites the unpacked files that differ from the binary's, as after a power cut. PoCL would abort on them."""
     if not (header := ENTRY.match(binary)):

@@ -150,9 +150,9 @@ def _share(
 
 
 def _suspect(outcome: Outcome) -> bool:
-    """On a damaged file of its cache PoCL crashes, fails without the compiler's word, or finds no kernels."""
+    """On a damaged file of its cache PoCL crashes, fails without the compiler's word, or makes half a binary."""
     if isinstance(outcome, bytes):
-        return not pocl_binary.variants(outcome)
+        return not pocl_binary.is_whole(outcome)
     return outcome is not None and (isinstance(outcome, Crash) or "error" not in outcome[2])
 
 
