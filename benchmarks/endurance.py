@@ -89,6 +89,8 @@ class Trials:
     def runs_with_new_shapes(self) -> Iterator[Feeds]:
         """More shapes than are remembered, so each run works its sizes out anew."""
         with self._open(self._device) as session:
+            for rows in range(1, ROWS, 13):  # Each size class is compiled once, which is no leak.
+                session.run({"x0": self._x[:rows]})
             for rows in itertools.cycle(range(ROWS, 0, -1)):
                 yield session.run({"x0": self._x[:rows]})
 

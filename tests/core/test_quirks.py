@@ -15,7 +15,7 @@ from onnx import parser
 
 from clinfer import DeviceError, OptionError, Session
 from clinfer.cli.opening import opened
-from clinfer.cli.options import MemoryOptions, ModelOptions
+from clinfer.cli.options import InputOptions, MemoryOptions, ModelOptions
 from clinfer.compat import onnxruntime
 from clinfer.diagnosis.series import network
 from clinfer.kernels.chains import PersistentKernel, WorkStealingChain
@@ -204,5 +204,5 @@ def test_the_commands_list_the_quirks_and_take_the_flag(tmp_path):
 def test_the_flag_reaches_the_session(tmp_path):
     (tmp_path / "model.onnx").write_bytes(MODEL)
     options = ModelOptions(str(tmp_path / "model.onnx"), no_quirks=True)
-    with opened(options, MemoryOptions(), None) as session:
+    with opened(options, InputOptions(), MemoryOptions(), None) as session:
         assert session.context.quirks is False
