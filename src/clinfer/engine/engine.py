@@ -29,8 +29,6 @@ from clinfer.runtime.runner import Runner
 from clinfer.runtime.slots import Allocate
 from clinfer.tuning import Tuner, TuningResult
 
-MOBILE_FLUSH_PERIOD = 24
-
 log = logging.getLogger("clinfer")
 
 
@@ -50,9 +48,13 @@ class Engine:
         if context and target:
             target = dataclasses.replace(target, max_allocation=context.device.max_allocation)
             self.compiler = Compiler(options, target, _chain_for(context, target))
-            period = MOBILE_FLUSH_PERIOD if target.family == "mobile" else 0
             self.resources = Resources(
-                context, options.share_scratch, options.reuse_tensors, period, options.check_each_launch, progress
+                context,
+                options.share_scratch,
+                options.reuse_tensors,
+                target.flush_period,
+                options.check_each_launch,
+                progress,
             )
         if tuner:
             self.compiler.stored_schedule = functools.partial(_stored_schedule, tuner)

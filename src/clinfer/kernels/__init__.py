@@ -44,7 +44,7 @@ def template_for(computation: Computation, target: Target) -> type[Schedule]:
     step = computation.main
     if step.op == "conv" and step.attr("groups") > 1 and computation.operands[1].shape[-2] == 1:
         return Window
-    if target.family == "nvidia" and _suits_tensor_cores(computation):
+    if target.matrix_instructions and _suits_tensor_cores(computation):
         return TensorAttention if step.op == "attention" else TensorCore
     if target.cpu and suits_strips(computation, target):
         return Strips
@@ -65,8 +65,8 @@ def _suits_tensor_cores(computation: Computation) -> bool:
 
 
 def widest_head(target: Target) -> int:
-    """The most features a head for which attention is one kernel. The mobile family has no memory to share tiles in."""
-    return 0 if target.family == "mobile" else min(target.local_memory // 128, 256)
+    """The most features a head for which attention is one kernel. It shares tiles in local memory."""
+    return min(target.local_memory // 128, 256) if target.fast_local_memory else 0
 
 
 def generate(computation: Computation, schedule: Schedule, target: Target) -> KernelCode:

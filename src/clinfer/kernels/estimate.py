@@ -130,7 +130,7 @@ def cycles(table: Any, sizes: tuple[int, int, int, int], lanes: int, target: Tar
     turns, steps, warps = np.ceil(groups / target.compute_units), np.ceil(depth / step), items / 32
     copies = np.ceil(height * step / np.minimum(lanes, 16 / element) / items)
     copies += np.ceil(step * width * element / 16 / items)
-    registers = sums + operands + cost.registers + copies * (2 if target.family == "nvidia" else 5)
+    registers = sums + operands + cost.registers + copies * (2 if target.async_copies else 5)
     room = np.minimum(65536 // (np.minimum(registers, 255) * items), (target.local_memory * 1.125) // (nbytes + 1024))
     resident = np.clip(np.minimum(room, 2048 // items), 1, turns)
 

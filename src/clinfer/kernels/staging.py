@@ -168,7 +168,7 @@ class Staging:
         tile, offset = Memory(f"next_{name}", self.tiling.stored, "__local"), row * stride + column
         nbytes = lanes * BYTES[tile.stored]
 
-        if self.kernel.target.family == "nvidia" and nbytes in (4, 8, 16) and lanes > 1 and self._is_view(operand):
+        if self.kernel.target.async_copies and nbytes in (4, 8, 16) and lanes > 1 and self._is_view(operand):
             locator = _Locator(self.kernel, lanes)
             read(locator, row, column)
             source, start = locator.found or (tile, None)

@@ -40,6 +40,8 @@ class Target:
     """Bytes beyond which a layer's weights are split, even if they would fit in a buffer."""
     max_tile: int = 16
     """Vectors of sums that a GPU's work-item may keep in registers."""
+    flush_period: int = 0
+    """Launches after which the queue is flushed, so that the device starts while the host queues more. 0 is never."""
 
     @property
     def attributes(self) -> str:
@@ -57,3 +59,18 @@ class Target:
     @property
     def cpu(self) -> bool:
         return self.family == "cpu"
+
+    @property
+    def fast_local_memory(self) -> bool:
+        """Whether work-items gain by sharing data in local memory."""
+        return self.family != "mobile"
+
+    @property
+    def async_copies(self) -> bool:
+        """Whether a copy into local memory can bypass the registers, and overlap with arithmetic."""
+        return self.family == "nvidia"
+
+    @property
+    def matrix_instructions(self) -> bool:
+        """Whether one instruction multiplies small matrices of halves."""
+        return self.family == "nvidia"

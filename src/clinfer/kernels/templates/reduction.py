@@ -77,7 +77,7 @@ class Reduction(Schedule):
             items = items_wanted(rows.count, target.compute_units, 8)
             return cls(lanes, 1, 1, max(vectors // items, 8192 // length, 1))
         most = min(target.max_group_size, 256)
-        if target.family == "mobile":
+        if not target.fast_local_memory:
             return cls(
                 lanes,
                 power_of_two_within(length // 256, 1, most) if count < 1024 else 1,

@@ -60,7 +60,7 @@ class Tiled(Staged):
         return {
             "slices": sides,
             "depth": (4, 8, 16, 32),
-            "stages": (2, 3, 4) if target.family == "nvidia" else (2,),
+            "stages": (2, 3, 4) if target.async_copies else (2,),
             "rows": (1, 2, 4, 8),
             "down": sides,
             "across": sides[1:],

@@ -1,0 +1,40 @@
+"""The `cpu` family: wide vectors, no local memory, and chains that the host enters."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from clinfer.opencl import Context, Device
+from clinfer.opencl.quirks.in_process import IN_PROCESS
+from clinfer.opencl.quirks.pocl_cpu import AVX512, cpu_flags
+from clinfer.opencl.quirks.quirk import Quirk
+from clinfer.targets.target import Target
+
+
+def recognises(device: Device, on: Callable[[Quirk], bool]) -> bool:
+    return device.kind == "cpu"
+
+
+def adapt(target: Target, context: Context, on: Callable[[Quirk], bool]) -> Target:
+    device, flags = context.device, cpu_flags() if target.clang else frozenset()
+    # Later versions of PoCL overrule a function's request.
+    asks = target.narrow_library and flags >= AVX512 and re.match(r"3\.[01]\b", device.driver_version) is not None
+    return replace(
+        target,
+        local_memory=device.local_memory,
+        lanes=16 if asks else lanes(device),
+        asks_for_avx512=asks,
+        pair_product=_pair_product(flags, device),
+        chains=target.chains and on(IN_PROCESS),
+    )
+
+
+def lanes(device: Device) -> int:
+    """PoCL reports the CPU's width even when its LLVM does not know the CPU and compiles for AVX2. Its name tells."""
+    compiles_wide = not device.is_pocl or re.search(r"-(\w+lake|\w+rapids|znver[4-9])\b", device.name)
+    return min(max(device.vector_width, 4), 16 if compiles_wide else 8)
+
+
+def _pair_product(flags: frozenset[str], device: Device) -> str:
+    compiles_avx2 = "avx2" in flags and lanes(device) >= 8
+    return "" if not compiles_avx2 else "vpdpwssd" if flags >= AVX512 | {"avx512_vnni"} else "vpmaddwd"
