@@ -18,7 +18,8 @@ def traced(part, values, read=None):
 
         return Placeholder(array.shape, array.dtype, lambda: contents().ravel().tolist(), contents)
 
-    return part.trace({name: placeholder(name, x) if hasattr(x, "dtype") else x for name, x in values.items()})
+    needed = {name: values[name] for name in part.needs if name in values}
+    return part.trace({name: placeholder(name, x) if hasattr(x, "dtype") else x for name, x in needed.items()})
 
 
 def run_model(source, feeds, stages=None, read=None):
