@@ -216,7 +216,7 @@ def test_an_embedded_interpreter_compiles(say, executable):
 
 @pytest.mark.slow
 def test_a_crash_of_the_compiler_is_a_failed_build(say, tmp_path):
-    path = linker_that(tmp_path, f"[ -e {tmp_path}/mended ] || kill -SEGV $PPID")
+    path = linker_that(tmp_path, f"[ -e {tmp_path}/mended ] || kill -KILL $PPID")
     crashed, mended = say("say(count()); open('mended', 'w').close(); say(count())", PATH=path)
     assert crashed.startswith("BuildError") and "crashed" in crashed and mended == BUILT
 

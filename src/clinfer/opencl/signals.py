@@ -48,8 +48,7 @@ def shielded(call: Callable[[], T]) -> T:
 
 def _keeping_handlers(call: Callable[[], T]) -> T:
     sigaction = ctypes.PyDLL(None).sigaction
-    # PoCL needs SIGFPE, to step over a kernel's integer division by zero.
-    before = {number: _Action() for number in range(1, 32) if number != signal.SIGFPE}
+    before = {number: _Action() for number in range(1, 32)}
     for number, action in before.items():
         sigaction(number, None, action)
     try:
@@ -57,6 +56,11 @@ def _keeping_handlers(call: Callable[[], T]) -> T:
     finally:
         for number, action in before.items():
             sigaction(number, None, now := _Action())
-            # Another thread may have set a handler meanwhile, and that one stays.
-            if now[0] != action[0] and _COMPILERS.search(os.path.basename(file_of(now[0] or 0))):
+            if now[0] != action[0] and _intrudes(number, now[0] or 0):
                 sigaction(number, action, None)
+
+
+def _intrudes(number: int, handler: int) -> bool:
+    """Not a handler that another thread set meanwhile, nor PoCL's that steps over a kernel's division by zero."""
+    library = os.path.basename(file_of(handler))
+    return _COMPILERS.search(library) is not None and not (number == signal.SIGFPE and "pocl" in library)
