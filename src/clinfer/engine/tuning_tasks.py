@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -30,7 +29,6 @@ from clinfer.tuning import Choice
 
 CANDIDATES_OFFERED = 32
 BUILT_TOGETHER = 15
-_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 
 class _KernelTrial:
@@ -188,7 +186,7 @@ def at_typical_shape(guards: Guards) -> Guards:
     trial, values = guards.scratch(), {text: typical(parse(text)) for text in guards.values}
     with suppress(ZeroDivisionError):
         values |= {atom.text: value_of(size, values) for atom, size in guards.replacements.items() if not atom.quotient}
-        holds = (_RELATIONS[relation](value_of(size, values), 0) for size, relation in guards.recorded())
+        holds = (guard.holds(values) for guard in guards.recorded())
         if min(values.values(), default=1) >= 1 and all(holds):
             trial.values = values
     return trial

@@ -89,14 +89,13 @@ class Signature:
                 passing &= value_of(wanted, values) == given
         left, holds = np.arange(count), passing.copy()
         with np.errstate(all="ignore"):
-            for size, relation in self.guards:
+            for guard in self.guards:
                 if not holds.all():  # Each guard is tried only on those that passed all before it.
                     values = {text: np.broadcast_to(each, len(left))[holds] for text, each in values.items()}
                     left, holds = left[holds], holds[holds]
                 try:
-                    value = value_of(size, values)
+                    holds &= guard.holds(values)
                 except KeyError:
                     continue
-                holds &= value >= 0 if relation == ">=" else (value == 0) == (relation == "==")
                 passing[left] = holds
         return passing

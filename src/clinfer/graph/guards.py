@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from clinfer.graph.dims import (
     ACTIVE,
@@ -26,6 +26,11 @@ class Guard(NamedTuple):
 
     size: int
     relation: Literal[">=", "==", "!="]
+
+    def holds(self, values: Mapping[str, Any]) -> Any:
+        """At these values of the dimensions. Arrays of values give an array of answers."""
+        value = value_of(self.size, values)
+        return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
 
 class Guards:

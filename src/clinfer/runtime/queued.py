@@ -43,6 +43,10 @@ class QueueExecutor(DeviceExecutor):
     def launch_count(self) -> int:
         return sum(map(len, self.launches.of_stretch))
 
+    @property
+    def _may_fault(self) -> bool:
+        return self._checks_indices or self.launches.chained
+
     def _launches_for(self, chained: bool) -> Launches:
         if chained not in self._built:
             self._built[chained] = Launches(self, self._resources, chained)
@@ -94,7 +98,7 @@ class QueueExecutor(DeviceExecutor):
             name: self._output(self._outputs[name], allocate) if name in self._outputs else self._copied(output)
             for name, output in self.executable.outputs.items()
         }
-        may_fault = self._checks_indices or self.launches.chained
+        may_fault = self._may_fault
         if isinstance(allocate, StreamSlot) and transfers.end_if_unused():
             if may_fault:
                 allocate.fault = allocate(4)
@@ -147,7 +151,7 @@ class QueueExecutor(DeviceExecutor):
             np.zeros(1, np.int32),
             self._locate(operand, turn),
         )
-        if self._checks_indices or self.launches.chained:
+        if self._may_fault:
             self._queue.read(self._resources.fault, fault, blocking=False)
         self._queue.read(buffer, array, offset=offset)
         self._check(fault)
