@@ -14,6 +14,7 @@ from architectures import ARCHITECTURES
 from checks import Runner
 from model_cache import Feeds
 from models import MODELS
+from others import OTHERS
 from relatives import RELATIVES
 from report import Failures, Row, print_setting, print_table
 
@@ -36,11 +37,12 @@ __all__ = [
 
 Options = argparse.Namespace
 
-CATALOGUE = MODELS | RELATIVES | ARCHITECTURES
+CATALOGUE = MODELS | OTHERS | RELATIVES | ARCHITECTURES
 _ONNX = ["mobilenetv2", "resnet50", "vit", "minilm"]
 _MEDIAPIPE = ["face-detection", "face-landmark", "hand-landmark", "selfie-segmentation"]
 GROUPS = {
     "onnx": _ONNX,
+    "others": list(OTHERS),
     "mediapipe": _MEDIAPIPE,
     "main": [*_ONNX, *_MEDIAPIPE],
     "relatives": list(RELATIVES),

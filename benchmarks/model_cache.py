@@ -23,7 +23,16 @@ __all__ = ["BenchmarkModel", "Feeds", "cache_folder", "fill_cache"]
 
 Feeds = dict[str, NDArray[Any]]
 
-_RECIPES = ("architectures.py", "model_inputs.py", "models.py", "relatives.py", "torch_export.py", "*_networks.py")
+_RECIPES = (
+    "architectures.py",
+    "model_inputs.py",
+    "models.py",
+    "others.py",
+    "relatives.py",
+    "torch_export.py",
+    "yolo.py",
+    "*_networks.py",
+)
 
 
 def cache_folder() -> Path:

@@ -51,9 +51,10 @@ def _anchors(maps: list[Tensor]) -> tuple[Tensor, Tensor]:
     centres, strides = [], []
     for x, stride in zip(maps, STRIDES, strict=True):
         height, width = x.shape[2:]
-        down, across = torch.meshgrid([torch.arange(n, dtype=x.dtype) + 0.5 for n in (height, width)], indexing="ij")
+        steps = [torch.arange(n, dtype=x.dtype, device=x.device) + 0.5 for n in (height, width)]
+        down, across = torch.meshgrid(steps, indexing="ij")
         centres.append(torch.stack((across, down), -1).view(-1, 2))
-        strides.append(torch.full((height * width, 1), stride, dtype=x.dtype))
+        strides.append(torch.full((height * width, 1), stride, dtype=x.dtype, device=x.device))
     return torch.cat(centres).transpose(0, 1), torch.cat(strides).transpose(0, 1)
 
 
