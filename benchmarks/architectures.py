@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Literal
 
 import numpy as np
 from model_cache import BenchmarkModel, Feeds, fill_cache
 from model_inputs import bert_tokens, normalised_pictures
+from quantized import quantized
 from torch_export import Exporter, FreeAxes, exported, network
 
 __all__ = ["ARCHITECTURES"]
@@ -94,29 +92,6 @@ def _decoder(name: str, heads: int) -> BenchmarkModel:
     )
 
 
-def _quantized(source: BenchmarkModel, form: Literal["qdq", "qlinear", "dynamic"]) -> BenchmarkModel:
-    def write(path: Path) -> None:
-        from onnxruntime import quantization
-
-        # The range is reduced because without VNNI, ONNX Runtime's sums of 8-bit products saturate: it is no oracle.
-        if form == "dynamic":
-            quantization.quantize_dynamic(source.path(), path, reduce_range=True)
-            return
-        samples = (source.feeds(4, seed) for seed in range(100, 108))
-        qdq = form == "qdq"
-        quantization.quantize_static(
-            source.path(),
-            path,
-            SimpleNamespace(get_next=lambda: next(samples, None)),
-            quant_format=quantization.QuantFormat.QDQ if qdq else quantization.QuantFormat.QOperator,
-            activation_type=quantization.QuantType.QInt8 if qdq else quantization.QuantType.QUInt8,
-            per_channel=qdq,
-            reduce_range=True,
-        )
-
-    return BenchmarkModel(f"{source.name}-{form}", "onnx", write, source.make_feeds)
-
-
 _small_cnn = _picture_model("small-cnn", "torchscript", "small_cnn", 64, PICTURE)
 _small_bert = exported(
     "small-bert",
@@ -181,10 +156,10 @@ ARCHITECTURES: dict[str, BenchmarkModel] = {
             outputs={"last_hidden_state": TEXT},
         ),
         _small_cnn,
-        _quantized(_small_cnn, "qdq"),
-        _quantized(_small_cnn, "qlinear"),
+        quantized(_small_cnn, "qdq"),
+        quantized(_small_cnn, "qlinear"),
         _small_bert,
-        _quantized(_small_bert, "dynamic"),
+        quantized(_small_bert, "dynamic"),
     ]
 }
 

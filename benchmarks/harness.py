@@ -15,6 +15,7 @@ from checks import Runner
 from model_cache import Feeds
 from models import MODELS
 from others import OTHERS
+from quantized import QUANTIZED
 from relatives import RELATIVES
 from report import Failures, Row, print_setting, print_table
 
@@ -37,7 +38,7 @@ __all__ = [
 
 Options = argparse.Namespace
 
-CATALOGUE = MODELS | OTHERS | RELATIVES | ARCHITECTURES
+CATALOGUE = MODELS | OTHERS | RELATIVES | ARCHITECTURES | QUANTIZED
 _ONNX = ["mobilenetv2", "resnet50", "vit", "minilm"]
 _MEDIAPIPE = ["face-detection", "face-landmark", "hand-landmark", "selfie-segmentation"]
 GROUPS = {
@@ -48,6 +49,7 @@ GROUPS = {
     "relatives": list(RELATIVES),
     "fp32": [*_ONNX, *_MEDIAPIPE, "resnet8", "vww"],
     "int8": [name for name in MODELS if name.endswith("-int8")],
+    "qdq": list(QUANTIZED),
     "set": list(MODELS),
     "architectures": list(ARCHITECTURES),
 }

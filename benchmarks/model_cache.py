@@ -28,6 +28,7 @@ _RECIPES = (
     "model_inputs.py",
     "models.py",
     "others.py",
+    "quantized.py",
     "relatives.py",
     "torch_export.py",
     "yolo.py",
