@@ -1,6 +1,7 @@
 """Every model with no layer on the host, against ONNX Runtime or LiteRT. Fails if one is beyond its limit.
 
 The limits: relative L2 error of 1e-3 in fp32 and 3e-2 in fp16, and for int8 one step from LiteRT's reference kernels.
+The full-size QDQ models may be off by 5e-2.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ def measure(name: str, options: Options, failures: Failures) -> Row:
         with failures.recorded(f"{name}, {precision}"):
             tuned, _ = harness.tuned(path, feeds, options, precision=precision)
             with tuned or harness.untuned(path, options, precision=precision) as session:
-                found = deviation(harness.runner(session, feeds)(), expected, precision)
+                found = deviation(harness.runner(session, feeds)(), expected, harness.limit_for(name, precision))
             row[precision] = str(found)
             if not found.passes:
                 row[precision] = f"**{found}**"

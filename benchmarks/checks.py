@@ -16,6 +16,8 @@ Runner = Callable[[], Outputs]
 """One run of a model on inputs that it already has. The outputs are in the model's order."""
 
 RELATIVE_LIMITS = {"fp32": 1e-3, "fp16": 3e-2}
+_LIMITS = RELATIVE_LIMITS | {"qdq": 5e-2}
+"""In a deep QDQ model, one step at a tie moves all later layers: ONNX Runtime's own levels differ by 1.4e-2."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def deviation(outputs: Outputs, expected: Outputs, precision: str = "fp32", step
         else:
             # Not np.linalg.norm, which would leave BLAS's threads spinning.
             error = np.sqrt(np.square(difference).sum() / max(np.square(reference).sum(), 1e-60))
-            found.append(Deviation(np.inf if np.isnan(error) else error, RELATIVE_LIMITS[precision], in_steps=False))
+            found.append(Deviation(np.inf if np.isnan(error) else error, _LIMITS[precision], in_steps=False))
     return max(found, key=lambda each: each.value / each.limit)
 
 

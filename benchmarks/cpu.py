@@ -19,12 +19,12 @@ OPENVINO_STEPS = 16
 """Its int8 kernels do not round as LiteRT's reference kernels do."""
 
 
-def _openvino(path: Path, feeds: Feeds, expected: Outputs, threads: int) -> dict[str, Runner]:
+def _openvino(path: Path, feeds: Feeds, expected: Outputs, limit: str, threads: int) -> dict[str, Runner]:
     """It is no model's own runtime, so it may refuse one without failing the benchmark."""
     if not find_spec("openvino"):
         return {}
     try:
-        return {"OpenVINO": checked(peers.openvino(path, feeds, threads), expected, steps=OPENVINO_STEPS)}
+        return {"OpenVINO": checked(peers.openvino(path, feeds, threads), expected, limit, OPENVINO_STEPS)}
     except Exception as error:
         note(f"{path.stem}: OpenVINO is left out: {' '.join(str(error).split())[:200]}")
         return {}
@@ -33,16 +33,16 @@ def _openvino(path: Path, feeds: Feeds, expected: Outputs, threads: int) -> dict
 def measure(name: str, options: Options, threads: int) -> Row:
     model = CATALOGUE[name]
     path, feeds = model.path(seeded=options.seeded), model.feeds()
-    expected = peers.oracle(path, feeds)
+    expected, limit = peers.oracle(path, feeds), harness.limit_for(name)
     with ExitStack() as stack:
         untuned = stack.enter_context(harness.untuned(path, options))
-        ours = {"untuned": checked(harness.runner(untuned, feeds), expected)}
+        ours = {"untuned": checked(harness.runner(untuned, feeds), expected, limit)}
         tuned, tuning = harness.tuned(path, feeds, options)
         if tuned:
-            ours["tuned"] = checked(harness.runner(stack.enter_context(tuned), feeds), expected)
+            ours["tuned"] = checked(harness.runner(stack.enter_context(tuned), feeds), expected, limit)
         own, start_own = OWN_RUNTIMES[model.format]
         rivals = {own: start_own(path, feeds, threads)}
-        rivals |= _openvino(path, feeds, expected, threads)
+        rivals |= _openvino(path, feeds, expected, limit, threads)
         ms = in_turns(rivals | ours, options.rounds)
     best = ms["tuned" if tuned else "untuned"]
     return {

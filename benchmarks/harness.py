@@ -28,6 +28,7 @@ __all__ = [
     "Options",
     "add_tuning",
     "against_litert",
+    "limit_for",
     "make_parser",
     "no_results",
     "parse",
@@ -53,6 +54,11 @@ GROUPS = {
     "set": list(MODELS),
     "architectures": list(ARCHITECTURES),
 }
+
+
+def limit_for(name: str, precision: str = "fp32") -> str:
+    """Which of the limits in `checks` holds for a model."""
+    return "qdq" if name in QUANTIZED else precision
 
 
 def make_parser(

@@ -13,41 +13,41 @@ __all__ = ["QUANTIZED", "quantized"]
 
 Form = Literal["qdq", "qlinear", "dynamic"]
 SAMPLES_A_BATCH = 4
+PER_CHANNEL_OPSET = 13
+"""The first in which DequantizeLinear has an axis."""
 
 
 def quantized(source: BenchmarkModel, form: Form, *, batches: int = 8, only_products: bool = False) -> BenchmarkModel:
     """`source` in 8 bits, calibrated on `batches` batches. `only_products` quantizes just the MatMuls by weights."""
 
     def write(path: Path) -> None:
+        import onnx
         from onnxruntime import quantization
 
         # The range is reduced because without VNNI, ONNX Runtime's sums of 8-bit products saturate: it is no oracle.
         if form == "dynamic":
             quantization.quantize_dynamic(source.path(), path, reduce_range=True)
             return
+        model = onnx.load(source.path())
+        if next(each.version for each in model.opset_import if not each.domain) < PER_CHANNEL_OPSET:
+            model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+        weights = {each.name for each in model.graph.initializer}
+        products = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in weights]
         samples = (source.feeds(SAMPLES_A_BATCH, 100 + batch) for batch in range(batches))
         qdq = form == "qdq"
         quantization.quantize_static(
-            source.path(),
+            model,
             path,
             SimpleNamespace(get_next=lambda: next(samples, None)),
             quant_format=quantization.QuantFormat.QDQ if qdq else quantization.QuantFormat.QOperator,
             activation_type=quantization.QuantType.QInt8 if qdq else quantization.QuantType.QUInt8,
             per_channel=qdq,
             reduce_range=True,
-            nodes_to_quantize=_products_by_weights(source.path()) if only_products else None,
+            nodes_to_quantize=products if only_products else None,
         )
 
     twin = source.seeded_twin and quantized(source.seeded_twin, form, batches=batches, only_products=only_products)
     return BenchmarkModel(f"{source.name}-{form}", "onnx", write, source.make_feeds, seeded_twin=twin)
-
-
-def _products_by_weights(path: Path) -> list[str]:
-    import onnx
-
-    graph = onnx.load(path, load_external_data=False).graph
-    weights = {each.name for each in graph.initializer}
-    return [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
 
 
 QUANTIZED: dict[str, BenchmarkModel] = {
