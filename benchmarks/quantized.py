@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
@@ -18,7 +19,10 @@ PER_CHANNEL_OPSET = 13
 
 
 def quantized(source: BenchmarkModel, form: Form, *, batches: int = 8, only_products: bool = False) -> BenchmarkModel:
-    """`source` in 8 bits, calibrated on `batches` batches. `only_products` quantizes just the MatMuls by weights."""
+    """`source` in 8 bits, calibrated on `batches` batches.
+
+    `only_products` quantizes just the operands of MatMuls by weights. A transformer's outliers ruin 8-bit results.
+    """
 
     def write(path: Path) -> None:
         import onnx
@@ -44,10 +48,18 @@ def quantized(source: BenchmarkModel, form: Form, *, batches: int = 8, only_prod
             per_channel=qdq,
             reduce_range=True,
             nodes_to_quantize=products if only_products else None,
+            extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"] * only_products},
         )
 
     twin = source.seeded_twin and quantized(source.seeded_twin, form, batches=batches, only_products=only_products)
     return BenchmarkModel(f"{source.name}-{form}", "onnx", write, source.make_feeds, seeded_twin=twin)
+
+
+def _minilm() -> BenchmarkModel:
+    """Always seeded. With the published weights, ONNX Runtime's own levels differ by 8%, so nothing can be checked."""
+    seeded = quantized(MODELS["minilm"], "qdq", batches=2, only_products=True).seeded_twin
+    assert seeded
+    return replace(seeded, name="minilm-qdq")
 
 
 QUANTIZED: dict[str, BenchmarkModel] = {
@@ -55,7 +67,7 @@ QUANTIZED: dict[str, BenchmarkModel] = {
     for model in [
         quantized(MODELS["mobilenetv2"], "qdq", batches=2),
         quantized(MODELS["resnet50"], "qdq", batches=2),
-        quantized(MODELS["minilm"], "qdq", batches=2, only_products=True),
+        _minilm(),
     ]
 }
 
