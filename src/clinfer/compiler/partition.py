@@ -104,7 +104,7 @@ def partition(
     narrowed = dict(exact)
     large = beyond_half(graph, partial(verdict, fits_half)) if options.half else set()
     if options.half:
-        narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, large), HALF)
+        narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, large, target.matrix_instructions), HALF)
     if target.pair_product:
         narrowed |= narrow_operands(graph, partial(verdict, extremes), "uint8" * target.byte_product)
     elif target.integer_dot:

@@ -56,7 +56,8 @@ class CapabilityTrial(NamedTuple):
     half: bool = False
 
     def concerns(self, target: Target) -> bool:
-        return replace(target, **self.plain) != target
+        """The `nvidia` family has run on its hardware, and its quirks have checks of their own."""
+        return target.family != "nvidia" and replace(target, **self.plain) != target
 
 
 def _reductions(b: _TrialBuilder) -> list[Tensor]:

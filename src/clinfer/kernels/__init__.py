@@ -1,5 +1,8 @@
 """A computation and a schedule into OpenCL C and a launch size. Pure text; internal."""
 
+from dataclasses import replace
+
+from clinfer.kernels.approximations import tolerates_approximations
 from clinfer.kernels.computation import Computation, Step
 from clinfer.kernels.row_product import suits_rows
 from clinfer.kernels.schedule import Schedule
@@ -24,6 +27,8 @@ from clinfer.kernels.templates.tensor_core import TensorCore
 from clinfer.kernels.templates.tensor_row import TensorRow, suits_tensor_row
 from clinfer.kernels.templates.tiled import Tiled
 from clinfer.kernels.templates.tiled_attention import TiledAttention
+from clinfer.kernels.templates.warp_group import warp_group_template
+from clinfer.kernels.templates.warp_group_attention import WarpGroupAttention, suits_warp_groups
 from clinfer.kernels.templates.window import Window
 from clinfer.kernels.words import has_half_operands
 from clinfer.kernels.writer import KernelCode, KernelWriter
@@ -61,7 +66,11 @@ def template_for(computation: Computation, target: Target) -> type[Schedule]:
         return TensorRow if on_tensor_cores else _PRODUCTS[target.row_product]
     if step.op == "attention" and "stretch" in dict(step.attrs):
         return StreamedAttention if target.cpu else SplitAttention
+    if template := warp_group_template(computation, target):
+        return template
     if target.matrix_instructions and _suits_tensor_cores(computation):
+        if suits_warp_groups(computation, target):
+            return WarpGroupAttention
         return TensorAttention if step.op == "attention" else TensorCore
     if step.op in ("conv", "matmul") and target.contraction == Tiled.name:
         if target.matrix_unit and target.matrix_unit.lanes <= target.max_group_size and has_half_operands(computation):
@@ -88,4 +97,6 @@ def _suits_tensor_cores(computation: Computation) -> bool:
 
 
 def generate(computation: Computation, schedule: Schedule, target: Target) -> KernelCode:
+    if target.approximations and not tolerates_approximations(computation):
+        target = replace(target, approximations=False)
     return schedule.write(KernelWriter(computation, target))

@@ -5,7 +5,7 @@ Plain operators are preferred to built-in functions, which the embedded CPU driv
 
 from collections.abc import Sequence
 
-from clinfer.kernels import polynomials, without_fma
+from clinfer.kernels import approximations, polynomials, without_fma
 from clinfer.kernels.values import BYTES, Value, is_float, literal, vector_type
 from clinfer.targets.target import Target
 
@@ -81,6 +81,8 @@ def apply(op: str, operands: Sequence[Value], target: Target, second_is_number: 
     a, b = operands[0].spread(lanes), operands[-1].spread(lanes)
     if op in _COMPARISONS:
         return _truth(_COMPARISONS[op].format(a=a, b=b), a)
+    if target.approximations and a.scalar == "float" and op in approximations.OPERATORS:
+        return approximations.approximated(op, a, b)
     patterns = [_FLOAT if is_float(a.scalar) else _INTEGER, _ANY]
     if is_float(a.scalar) and not second_is_number:
         patterns.insert(0, _KEEPING_NAN)

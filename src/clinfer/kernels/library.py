@@ -3,7 +3,8 @@
 import re
 import string
 
-from clinfer.kernels import polynomials, without_fma
+from clinfer.kernels import approximations, polynomials, without_fma
+from clinfer.kernels.hopper import HOPPER_FUNCTIONS
 from clinfer.kernels.ptx import PTX_FUNCTIONS
 from clinfer.targets.target import Target
 
@@ -192,8 +193,17 @@ def definitions(code: str, target: Target) -> list[str]:
     return [
         *target.definitions(code),
         *found.values(),
-        *(text for name, text in PTX_FUNCTIONS.items() if f"{name}(" in code),
+        *(_in_assembly(code) if not target.cpu else ()),
     ]
+
+
+def _in_assembly(code: str) -> list[str]:
+    """NVIDIA's functions that the code names, or that those do. Each names only earlier ones."""
+    needed: list[str] = []
+    for name, text in reversed((PTX_FUNCTIONS | HOPPER_FUNCTIONS | approximations.FUNCTIONS).items()):
+        if any(f"{name}(" in each for each in (code, *needed)):
+            needed.insert(0, text)
+    return needed
 
 
 def own_conversions(code: str, clang: bool) -> list[str]:

@@ -28,6 +28,11 @@ class Panels(NamedTuple):
     """Each run of so many k is padded to a multiple of `together`."""
     texel: int = 4
     """The elements in a pixel of the image. More than four lie in its channels as words."""
+    lanes: int = 0
+    """If not zero, the layout is `wgmma`'s: swizzled, with the columns in such an order that each of its threads ends
+    with so many neighbours."""
+    taps: int = 1
+    """There, the first `together` of each of so many runs come first, then the second of each, and so on."""
 
     @property
     def panels(self) -> int:
@@ -55,9 +60,20 @@ class Panels(NamedTuple):
         panels = matrices[:, :, : whole * self.width].reshape(self.batch, depth, whole, self.width)
         packed[:, :whole, :depth] = panels.transpose(0, 2, 1, 3)
         packed[:, whole:, :depth, :rest] = matrices[:, None, :, whole * self.width :]
+        if self.lanes:
+            return self._for_warp_groups(packed)
         if self.together > 1:
             return packed.reshape(-1, self.together, self.width).swapaxes(1, 2).reshape(self.shape)
         return packed
+
+    def _for_warp_groups(self, packed: Array) -> Array:
+        by_tap = packed.reshape(self.batch * self.panels, self.taps, -1, self.together, self.width)
+        columns = np.arange(self.width).reshape(-1, 4, self.lanes // 2, 2).swapaxes(1, 2).ravel()
+        slabs = np.take(by_tap.transpose(0, 2, 1, 4, 3), columns, axis=3)
+        each = 16 // packed.itemsize
+        pieces = np.arange(self.width * self.together // each)
+        swizzled = pieces ^ pieces >> 3 & self.together // each - 1
+        return np.take(slabs.reshape(-1, len(pieces), each), swizzled, axis=1).reshape(self.shape)
 
     @property
     def image_height(self) -> int:

@@ -16,7 +16,31 @@ _LOAD = """
         return (uint4)(a, b, c, d);
     }"""
 
+
+def _early_load(words: int) -> str:
+    kind, names, loads = f"uint{words}".removesuffix("1"), "abcdefgh"[:words], ""
+    for start in range(0, words, 4):
+        four = names[start : start + 4]
+        places, outputs = ", ".join(f"%{at}" for at in range(len(four))), ", ".join(f'"=r"({x})' for x in four)
+        instruction = f"ld.global{f'.v{len(four)}' * (words > 1)}.u32 {{{places}}}, [%{len(four)} + {4 * start}];"
+        loads += f'__asm__ volatile("{instruction}" : {outputs} : "l"(source));\n'
+    return f"""
+        // A load that the compiler leaves where it stands.
+        static inline {kind} early_load{words}(__global const void* source) {{
+            uint {", ".join(names)};
+            {loads}
+            return ({kind})({", ".join(names)});
+        }}"""
+
+
 PTX_FUNCTIONS = {
+    **{f"early_load{words}": _early_load(words) for words in (1, 2, 4, 8)},
+    "two_halves": """
+        static inline uint two_halves(float low, float high) {
+            uint both;
+            __asm__("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+            return both;
+        }""",
     **{f"cp_async{n}": _COPY.replace("$N", str(n)).replace("$CACHE", "cg" if n == 16 else "ca") for n in (4, 8, 16)},
     "ldmatrix_x4": _LOAD.replace("$NAME", "ldmatrix_x4").replace("$TURN", ""),
     "ldmatrix_x4_trans": _LOAD.replace("$NAME", "ldmatrix_x4_trans").replace("$TURN", ".trans"),

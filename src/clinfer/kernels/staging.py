@@ -1,10 +1,11 @@
 """Streams the tiles of a contraction's operands through local memory, some steps ahead of the arithmetic."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from clinfer.graph.operators.movement import VIEWS
 from clinfer.kernels.computation import Step
+from clinfer.kernels.copies import locate
 from clinfer.kernels.index import LANE, ZERO, Index, variable, vector
 from clinfer.kernels.layouts import BlockLayout
 from clinfer.kernels.loops import unrolled
@@ -77,23 +78,6 @@ class Tiling:
     def nbytes(self) -> int:
         sums = self.slices * self.height * self.sums_stride * max(BYTES[self.stored], 4)
         return max(self.stages * self.stage * BYTES[self.stored], self.gathers_sums * sums)
-
-
-class _Locator(Scope):
-    """A scope that finds where a value lies in memory, without loading it."""
-
-    def __init__(self, writer: KernelWriter, lanes: int) -> None:
-        super().__init__(writer, lanes)
-        self.found: tuple[Memory, Index | None] | None = None
-        self.conditions: list[str] = []
-
-    def load(self, memory: Memory, offset: Index) -> Value:
-        self.found = memory, offset.first_lane()
-        return Value("located", "float" if memory.stored == "half" else memory.stored, self.lanes)
-
-    def either(self, conditions: Iterable[str], value: Value, otherwise: Value) -> Value:
-        self.conditions += conditions
-        return value
 
 
 def _is_matrix(right: Step, product: Product) -> bool:
@@ -209,17 +193,12 @@ class Staging:
         turns, loop = self._dealt(vectors)
         row, column = (variable("turn", turns) * items * lanes + vector("item", items, lanes)).divide(columns)
         tile, offset = Memory(f"next_{name}", self.tiling.stored, "__local"), place(row, column)
-        nbytes = lanes * BYTES[tile.stored]
-
-        if self.kernel.target.async_copies and nbytes in (4, 8, 16) and lanes > 1 and self._is_view(operand):
-            locator = _Locator(self.kernel, lanes)
-            read(locator, row, column)
-            source, start = locator.found or (tile, None)
-            if start is not None and start.multiple_of(lanes) and source.stored == tile.stored:
-                target, present = tile.pointer(str(offset.with_lane(ZERO))), " & ".join(locator.conditions) or "1"
-                copy = f"cp_async{nbytes}({target}, {source.pointer(str(start))}, {present});"
-                self._fetches.append(f"{loop} {{\n{locator}\n{copy}\n}}")
-                return
+        source = self._is_view(operand) and locate(self.kernel, lanes, tile.stored, lambda x: read(x, row, column))
+        if source:
+            target, nbytes = tile.pointer(str(offset.with_lane(ZERO))), lanes * BYTES[tile.stored]
+            copy = f"cp_async{nbytes}({target}, {source.pointer}, {source.present});"
+            self._fetches.append(f"{loop} {{\n{source.statements}\n{copy}\n}}")
+            return
         fetch, stash = self.kernel.scope(lanes), self.kernel.scope(lanes)
         value = read(fetch, row, column).spread(lanes)
         value = self._stored(value)

@@ -30,6 +30,8 @@ WARP = 32
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 WEIGHTS_ONLY_ABOVE = "// Nothing above depends on another kernel."
 """A line that every work-item of a body reaches, once. A chain runs what is above it while it waits for other links."""
+COPIES_UNDER_WAY = "// Nothing above depends on another kernel, and copies may be under way."
+"""The same, for a body that must run to its end even if the chain has stalled."""
 
 
 class Parameter(NamedTuple):

@@ -13,6 +13,7 @@ from clinfer.opencl.driver import BuildError, Handle, OpenCLError
 from clinfer.opencl.program import Program
 from clinfer.opencl.resource import Resource
 from clinfer.opencl.signals import shielded
+from clinfer.retargeting import MARK, retargeted
 
 
 class Built(NamedTuple):
@@ -44,12 +45,19 @@ class ProgramBuilder:
     def compile(self, context: Resource, sources: dict[str, str], options: str) -> Generator[Built, None, None]:
         """A program for each key of `sources`, as they get ready."""
         for key, source in sources.items():
-            make = functools.partial(self._program, build_calls().from_source, context, source, source, options)
             try:
-                program = shielded(make)
+                built = shielded(functools.partial(self._compiled, context, key, source, options))
             except CallFailed as failure:
                 raise build_error(*failure.args) from None
-            yield Built(key, program, None)
+            yield built
+
+    def _compiled(self, context: Resource, key: str, source: str, options: str) -> Built:
+        program = self._program(build_calls().from_source, context, source, source, options)
+        if MARK not in source:
+            return Built(key, program, None)
+        with program:
+            ptx = retargeted(build_calls().binary(program._bare.int_ptr, self._handle.int_ptr))
+        return Built(key, self._program(build_calls().from_binary, context, ptx, source, options), ptx)
 
     def begin(self, source: str, options: str) -> None:
         """Word that this short source will soon be compiled, for a builder that can start on it elsewhere."""

@@ -9,10 +9,24 @@ from clinfer.opencl.quirks.global_barrier import GLOBAL_BARRIER
 from clinfer.opencl.quirks.inline_ptx import INLINE_PTX
 from clinfer.opencl.quirks.large_local_memory import LARGE_LOCAL_MEMORY
 from clinfer.opencl.quirks.quirk import Quirk
+from clinfer.opencl.quirks.wgmma import WGMMA
 from clinfer.targets.target import Target
 
 HOPPER_PREFETCH = 16 << 20
 """A third of its L2 cache. Earlier GPUs lack the instruction that fetches a whole range."""
+SHUFFLES = """
+    static inline int shuffle_span(void) {
+        return 32;
+    }
+    static inline int shuffled_word(int mine, int bits) {
+        __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(mine) : "r"(bits));
+        return mine;
+    }"""
+INTEGER_DOT = """
+    static inline int dot_bytes(uint left, uint right, int sum) {
+        __asm__("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(left), "r"(right));
+        return sum;
+    }"""
 
 
 def recognises(device: Device, on: Callable[[Quirk], bool]) -> bool:
@@ -23,6 +37,9 @@ def adapt(target: Target, device: Device, on: Callable[[Quirk], bool]) -> Target
     return replace(
         target,
         local_memory=large_local_memory.NBYTES if on(LARGE_LOCAL_MEMORY) else target.local_memory,
+        warp_groups=on(WGMMA),
+        sub_groups=SHUFFLES,
+        integer_dot=INTEGER_DOT,
         chains=target.chains and on(GLOBAL_BARRIER),
         prefetch_bytes=HOPPER_PREFETCH * (device.compute_capability == (9, 0)),
     )

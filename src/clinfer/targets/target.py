@@ -11,6 +11,7 @@ _GPU = {
     "async_copies": False,
     "three_input_logic": False,
     "matrix_instructions": False,
+    "approximations": False,
     "decay": "exp",
     "addressable_registers": True,
 }
@@ -19,7 +20,8 @@ _CAPABILITIES: dict[str, dict[str, object]] = {
     "desktop": _GPU,
     "mobile": _GPU | {"fast_local_memory": False, "addressable_registers": False},
     "nvidia": _GPU
-    | {"async_copies": True, "three_input_logic": True, "matrix_instructions": True, "decay": "native_exp"},
+    | {"async_copies": True, "three_input_logic": True, "matrix_instructions": True}
+    | {"approximations": True, "decay": "native_exp"},
 }
 """What a target of each family has unless it is told otherwise."""
 _OF_FAMILY: Any = None
@@ -83,6 +85,10 @@ class Target:
     """Whether one instruction, which the compiler must be asked for, masks a word and sets bits in it."""
     matrix_instructions: bool = _OF_FAMILY
     """Whether one instruction multiplies small matrices of halves."""
+    warp_groups: bool = False
+    """Whether four warps can multiply tiles straight from local memory, as Hopper's do."""
+    approximations: bool = _OF_FAMILY
+    """Whether division and some functions have quick forms, for results that are rounded to half precision."""
     decay: str = _OF_FAMILY
     """The quickest function that gives a float's exponential accurately, if that is not positive."""
     core: Core = field(default_factory=Core)

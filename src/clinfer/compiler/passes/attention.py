@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Container, Mapping, Sequence
 
 from clinfer.compiler.passes.few_queries import attend_in_parts, has_few_queries
-from clinfer.compiler.passes.masks import express_bands
+from clinfer.compiler.passes.masks import express_bands, without_repeats
 from clinfer.compiler.passes.rewrite import layers_of, rewrite, scalar_of, sole_consumers, split_constant, with_inputs
 from clinfer.graph import Builder, Graph, Shape, Tensor
 from clinfer.graph.dims import is_symbolic
@@ -19,6 +19,7 @@ _LONGEST = 12
 def fuse_attention(graph: Graph, target: Target) -> Graph:
     consumers, outputs, sole = graph.consumers(), set(graph.outputs.values()), sole_consumers(graph)
     widest_head = min(target.local_memory // 128, 256)
+    plain_masks: dict[Tensor, Tensor] = {}
 
     def fuse(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | None:
         if node.op != "matmul" or not _is_single_or_half(node):
@@ -47,9 +48,11 @@ def fuse_attention(graph: Graph, target: Target) -> Graph:
             return None
         factors, bias = found
         few = has_few_queries(query, key)
-        key, factor = _unscaled(b, key, new, sole)
-        operands = [new[query], key, new[value], bias]
-        attrs = {"scale": factors[0] * factor, "guarded": guarded} | ({"cap": factors[1]} if factors[1:] else {})
+        (query, first), (key, second) = (_unscaled(b, each, new, sole) for each in (query, key))
+        operands = [query, key, new[value], without_repeats(b, bias, plain_masks)]
+        attrs = {"scale": factors[0] * first * second, "guarded": guarded} | (
+            {"cap": factors[1]} if factors[1:] else {}
+        )
         return attend_in_parts(b, operands, attrs, target) if few else b.node("attention", operands, **attrs)
 
     return express_bands(rewrite(graph, fuse))
@@ -145,15 +148,15 @@ def _regrouped(b: Builder, bias: Tensor, old: Shape, new: Shape) -> Tensor:
     return b.reshape(b.broadcast(bias, old[:-kept] + last), new[:-kept] + last)
 
 
-def _unscaled(b: Builder, key: Tensor, new: Mapping[Tensor, Tensor], sole: Container[Tensor]) -> tuple[Tensor, float]:
-    """The keys without a factor, and the factor. PyTorch's exporter gives them half of the scale."""
-    views, node = [], key
+def _unscaled(b: Builder, x: Tensor, new: Mapping[Tensor, Tensor], sole: Container[Tensor]) -> tuple[Tensor, float]:
+    """The queries or keys without a factor, and the factor. PyTorch's exporter gives each half of the scale."""
+    views, node = [], x
     while node.op in VIEWS and node in sole:
         views.append(node)
         node = node.inputs[0]
     scaled = _factor(node) if node in sole else None
     if scaled is None:
-        return new[key], 1.0
+        return new[x], 1.0
     plain = new[scaled[0]]
     for view in reversed(views):
         plain = with_inputs(b, view, [plain])

@@ -6,6 +6,7 @@ import numpy as np
 
 from clinfer.compiler.passes.rewrite import rewrite, with_inputs
 from clinfer.graph import Builder, Graph, Tensor
+from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.graph.operators.movement import VIEWS
 
 _LOGIC = ("where", "not", "and", "or", "xor", "equal", "less", "less_equal")
@@ -36,6 +37,24 @@ def _is_cheap(node: Tensor) -> bool:
         source, indices = node.inputs
         return node.attrs["axis"] < source.rank - 1 and source.shape[-1] != 1 and indices.size in (1, *indices.shape)
     return node.op in _CHEAP or (node.op == "concat" and len(set(node.inputs)) <= 2)
+
+
+def without_repeats(b: Builder, mask: Tensor, known: dict[Tensor, Tensor], steps: int = 8) -> Tensor:
+    """The mask with an extent of 1 along the axes that only repeat it. Exporters spread one over all the queries, and
+    write one even where nothing is hidden."""
+    if mask not in known:
+        known[mask] = mask
+        if mask.constant is not None and mask.size > 1:
+            values = mask.constant.array()
+            for axis in range(mask.rank):
+                values = first if (values == (first := values.take([0], axis))).all() else values
+            known[mask] = mask if values.shape == mask.shape else b.constant(values, mask.dtype)
+        elif steps and mask.op == "broadcast":
+            known[mask] = without_repeats(b, mask.inputs[0], known, steps - 1)
+        elif steps and mask.op in _CHEAP and OPERATORS[mask.op].kind is Kind.ELEMENTWISE:
+            inputs = [without_repeats(b, each, known, steps - 1) for each in mask.inputs]
+            known[mask] = mask if tuple(inputs) == mask.inputs else b.node(mask.op, inputs, **mask.attrs)
+    return known[mask]
 
 
 def express_bands(graph: Graph) -> Graph:

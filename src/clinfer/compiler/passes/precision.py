@@ -6,6 +6,7 @@ import numpy as np
 
 from clinfer.graph import Constant, Graph, Tensor
 from clinfer.graph.constant import SMALL
+from clinfer.graph.dims import typical
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.graph.packed import Packed
 
@@ -31,8 +32,11 @@ def beyond_half(graph: Graph, fits: Callable[[Constant], bool]) -> set[Tensor]:
     return large
 
 
-def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor]) -> set[Tensor]:
-    """Left out are the large tensors, positions and angles, and the named layers."""
+def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor], all_matrices: bool) -> set[Tensor]:
+    """Left out are the large tensors, positions and angles, the named layers, and small constants.
+
+    With `all_matrices`, a product's weights are halved however few they are, as tensor cores take no others.
+    """
     exact: set[Tensor] = set()
     kept: set[Tensor] = set()
     for node in reversed(graph.nodes):
@@ -43,6 +47,9 @@ def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor]) -> 
             kept.update(each.inputs[0] for each in node.inputs if each.op == "reshape")
     # Nothing is saved on these, and a lone number is often a scale that is too tiny for half precision.
     small = {node for node in graph.nodes if (node.size <= SMALL if node.constant else node.size == 1)}
+    if all_matrices:
+        weights = (node.inputs[1] for node in graph.nodes if node.op in ("conv", "matmul"))
+        small -= {each for each in weights if min(map(typical, each.shape[-2:])) > 1}
     return {node for node in graph.nodes if node.dtype == np.float32} - large - exact - kept - small
 
 

@@ -13,7 +13,8 @@ from clinfer.kernels.chains.functions import Link, arrays_in_pool, local_words, 
 from clinfer.kernels.chains.global_barrier import GLOBAL_BARRIER, WAITING_ITEM
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import Schedule
-from clinfer.kernels.writer import WEIGHTS_ONLY_ABOVE, KernelCode, program_text
+from clinfer.kernels.writer import COPIES_UNDER_WAY, WEIGHTS_ONLY_ABOVE, KernelCode, program_text
+from clinfer.retargeting import MARK
 from clinfer.targets.target import Target
 
 # Beyond these, for each compute unit, a kernel outlasts its launch and is better off with the GPU's full occupancy.
@@ -113,13 +114,12 @@ class PersistentKernel:
     def _functions(self, codes: dict[str, KernelCode]) -> list[str]:
         teams = [
             f"""
-            static inline int {name}_team(
+            static inline {"__attribute__((always_inline)) " * (MARK in code.source)}int {name}_team(
                 {_parameters(code)}, __global uint* counter, uint before, int team, int team_item, int team_group
             ) {{
                 const int team_size = {code.group_size};
                 {arrays_in_pool(code)}
-                {code.body.replace("return;", "return 0;").replace(WEIGHTS_ONLY_ABOVE, _RETURN_IF_STALLED)}
-                return 0;
+                {_waiting(code.body.replace("return;", "return 0;"))}
             }}"""
             for name, code in codes.items()
         ]
@@ -130,9 +130,13 @@ class PersistentKernel:
         """Deals the kernel's work-groups to the teams, first one to each compute unit, beginning with unit 0."""
         size, teams = code.group_size, self._teams(code)
         operands = ", ".join([*(each.name for each in code.operands), *(f"n{at}" for at in range(len(code.sizes)))])
-        waits_itself, stride = WEIGHTS_ONLY_ABOVE in code.body, teams * self.groups
+        waits_itself, stride = WEIGHTS_ONLY_ABOVE in code.body or COPIES_UNDER_WAY in code.body, teams * self.groups
+        # In a function that is called, each wgmma would wait for the one before it.
+        inlining = (
+            "static inline __attribute__((always_inline))" if MARK in code.source else "__attribute__((noinline))"
+        )
         return f"""
-            __attribute__((noinline)) int {name}({_parameters(code)}, __global uint* counter, Place* places) {{
+            {inlining} int {name}({_parameters(code)}, __global uint* counter, Place* places) {{
                 const uint start = this_item();
                 const int groups = places[start / 32].groups;
                 uint before = places[start / 32].before;
@@ -248,6 +252,14 @@ class PersistentKernel:
                     __asm__ volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(start), "r"(nbytes));
                 }}
             }}"""
+
+
+def _waiting(body: str) -> str:
+    """A link's statements, with the wait for the last link in its place. They return whether that stalled."""
+    if COPIES_UNDER_WAY in body:
+        waiting = body.replace(COPIES_UNDER_WAY, "const int stalled = stalls(counter, before, fault);")
+        return f"{waiting}\nreturn stalled;"
+    return f"{body.replace(WEIGHTS_ONLY_ABOVE, _RETURN_IF_STALLED)}\nreturn 0;"
 
 
 def _call(name: str, link: Link) -> tuple[str, int]:

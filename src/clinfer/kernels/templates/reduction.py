@@ -9,11 +9,11 @@ import numpy as np
 from clinfer.graph.operators.reduction import identity
 from clinfer.kernels.arithmetic import COMBINING
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.index import ZERO, Index, Position, flatten, unflatten, variable, vector
+from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, unflatten, variable, vector
 from clinfer.kernels.loops import items_wanted
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.sizes import blocks, divides, product, typical, widest
+from clinfer.kernels.sizes import blocks, divides, is_fixed, product, typical, widest
 from clinfer.kernels.sub_groups import can_shuffle, combine_in_reach, reach
 from clinfer.kernels.templates.map import MOST_OVERHANG, innermost
 from clinfer.kernels.values import BYTES, COMPUTED_AS, Memory, Value, literal
@@ -22,6 +22,8 @@ from clinfer.targets.target import Target
 
 LONG_ROW = 256
 """From here on a CPU keeps two registers of totals, since each addition to one must wait for the last."""
+MOST_HELD = 32
+"""Elements of a row in one work-item's registers."""
 _SPARE_TEAMS = "// Spare teams repeat the last row, as all must reach the barriers."
 
 
@@ -61,13 +63,17 @@ class Reduction(Schedule):
     """The schedule of a reduction.
 
     `team` work-items share a row, a work-group has `teams` of them, and each team takes `run` rows in turn.
+
+    If the row is `held`, it is read once and stays in registers.
     """
 
     name = "reduction"
+    switches = ("held",)
     lanes: int
     team: int
     teams: int
     run: int
+    held: int = 0
 
     @property
     def items(self) -> int:
@@ -95,6 +101,14 @@ class Reduction(Schedule):
             wanted = 2 * target.mobile.resident * target.compute_units // max(vectors, 1)
             team = power_of_two_within(min(wanted, length // (4 * lanes if rows.along else 8)), 1, items)
             return cls(lanes, team, items // team, 1)
+        if rows.along and not target.core.tile_registers:
+            wide = widest(innermost(rows.shape), 8) if computation.is_half(computation.main.inputs[0]) else lanes
+            # Many rows are each left to one warp, which needs no barrier, if its registers can hold them.
+            vectors = length // wide
+            limit = most if count < 4 * target.compute_units else min(max(32, -(-length // MOST_HELD)), most)
+            team = power_of_two_within(min(vectors, limit), 1, most)
+            if (held := cls(wide, team, max(min(128, most) // team, 1), 1, 1)).fits(computation, target):
+                return held
         if rows.along:
             team = power_of_two_within(length // lanes, 1, most if count < 16 * target.compute_units else min(32, most))
             return cls(lanes, team, max(min(128, most) // team, 1), 1)
@@ -105,13 +119,15 @@ class Reduction(Schedule):
         lanes = powers_of_two(1, 16 if target.cpu else target.lanes)
         if target.cpu:
             return {"lanes": lanes, "run": powers_of_two(1, typical(computation.main.size))}
-        return {"team": powers_of_two(1, 1024), "teams": powers_of_two(1, 256), "lanes": lanes}
+        return {"team": powers_of_two(1, 1024), "teams": powers_of_two(1, 256), "lanes": lanes, "held": (0, 1)}
 
     def fits(self, computation: Computation, target: Target) -> bool:
         rows, items = _Rows(computation), self.team * self.teams
         totals = sum(BYTES[COMPUTED_AS[step.dtype]] for step in computation.steps if step.op == "reduce")
+        whole = rows.along and is_fixed(rows.length) and divides(self.lanes, rows.length)
         return (
             self.lanes in (1, 2, 4, 8, 16)
+            and (not self.held or (whole and 0 < rows.length <= MOST_HELD * self.team and not target.cpu))
             and self.team.bit_count() == 1
             and (self.team == 1 or self.run == 1)
             and (self.teams == 1 or self.teams * self.run <= MOST_OVERHANG)
@@ -135,6 +151,8 @@ class _ReductionKernel:
         self.row = unflatten(vector("row", self.count, self.row_lanes), kernel.computation.main.shape)
         self.kept: tuple[int, int] | None = None
         """A costly step, and the output in whose memory it waits between the loops over a row."""
+        self.turns: list[tuple[Scope, list[str], Position]] = []
+        """For each vector of a held row: the scope that knows it, the conditions that it exists, and its place."""
 
     def write(self) -> KernelCode:
         team, teams, run = self.schedule.team, self.schedule.teams, self.schedule.run
@@ -181,8 +199,33 @@ class _ReductionKernel:
         scope.settle(self.row, seeds)
         return position
 
-    def _over_row(self, body: Callable[[Scope, Position], object]) -> str:
+    def _over_held(self, body: Callable[[Scope, Position], object], needed: int | None) -> str:
+        """Each vector is written out, and the step that is `needed` stays known for the later visits."""
+        lanes, team = self.schedule.lanes, self.schedule.team
+        whole = self.rows.length // lanes
+        for first in () if self.turns else range(0, whole, team):
+            scope = self.outer.inner(lanes)
+            tests, at = scope.checked(variable("member", team) + first, whole)
+            self.turns.append((scope, tests, self._settle(scope, at * lanes + variable(LANE, lanes))))
+            # With registers to spare, a norm's scale and shift are on their way together with the row.
+            for number, step in enumerate(self.steps if whole <= team else ()):
+                for source in step.inputs if step.member and step.op in ("mul", "add") else ():
+                    if self.steps[source].op == "weights":
+                        scope.read_broadcast(source, scope.homes[number])
+        reads, visits = [], []
+        for scope, tests, position in self.turns:
+            if needed is not None:
+                scope.read(needed, position)
+            reads += scope.lines
+            scope.lines = []
+            body(visit := scope.inner(), position)
+            visits.append(f"if ({' && '.join(tests) or 1}) {{\n{visit}\n}}")
+        return "\n".join(reads + visits)
+
+    def _over_row(self, body: Callable[[Scope, Position], object], needed: int | None = None) -> str:
         """Loops in which the team visits each element of its row once."""
+        if self.schedule.held:
+            return self._over_held(body, needed)
         length, team = self.rows.length, self.schedule.team
         lanes = self.schedule.lanes if self.rows.along else 1
         whole, loops = length // lanes, []
@@ -224,7 +267,7 @@ class _ReductionKernel:
             if room is not None:
                 scope.store(*self._place(scope, room), element)
 
-        loops = self._over_row(add)
+        loops = self._over_row(add, step.inputs[0])
         if room is not None:
             self.kept = step.inputs[0], room
         outer.lines += [f"{total.type} {total} = {start};" for total in totals.values()] + [loops]

@@ -19,6 +19,7 @@ from clinfer.opencl.quirks.lasting_failures import LASTING_FAILURES
 from clinfer.opencl.quirks.pocl_bitcode import HIDDEN_BITCODE
 from clinfer.opencl.quirks.pocl_parts import BUILDING_IN_PARTS
 from clinfer.opencl.quirks.unknown_cpu import UNKNOWN_CPU
+from clinfer.opencl.quirks.wgmma import WGMMA
 
 if TYPE_CHECKING:
     from clinfer.opencl.context import Context
@@ -32,6 +33,7 @@ QUIRKS = (
     INLINE_PTX,
     LARGE_GROUPS,
     LARGE_LOCAL_MEMORY,
+    WGMMA,
     GLOBAL_BARRIER,
     FIXED_ADDRESSES,
     LASTING_FAILURES,

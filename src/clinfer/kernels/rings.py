@@ -1,0 +1,185 @@
+"""Rings of stages in local memory, which some warp groups fill while others multiply. For Hopper."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from clinfer.kernels.copies import locate
+from clinfer.kernels.hopper import ALIGNMENT, WARP_GROUP, set_registers, swizzled
+from clinfer.kernels.index import ZERO, Index, variable, vector
+from clinfer.kernels.loops import unrolled
+from clinfer.kernels.scope import Scope
+from clinfer.kernels.sizes import Size, is_fixed
+from clinfer.kernels.values import BYTES, Memory, Value
+from clinfer.kernels.writer import BARRIER, COPIES_UNDER_WAY, KernelCode, KernelWriter
+
+MOST_STAGES = 16
+OWN_BYTES = ALIGNMENT + 512
+"""Of local memory, beside the stages: room to align them, and the barriers."""
+CHAIN_BYTES = 10 << 10
+"""Of local memory, which a chain keeps for itself."""
+FEEDER_REGISTERS, MULTIPLIER_REGISTERS = 88, 208
+"""How one and two warp groups share the registers, where the latter need more than an even share."""
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+class Ring(NamedTuple):
+    """Stages of `nbytes` each, from `start` on. Each has a barrier that says it is full, and one that it is empty.
+
+    Each warp group has its own `{name}_slot` and `{name}_phase`, and takes the stages in turn.
+    """
+
+    name: str
+    stages: int
+    nbytes: int
+    arrivals: int
+    """That fill a stage."""
+    start: int = 0
+    first_barrier: int = 0
+
+    def after(self, other: "Ring") -> "Ring":
+        return self._replace(start=other.end, first_barrier=other.first_barrier + 2 * other.stages)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.stages * self.nbytes
+
+    def offset(self, slot: str = "") -> str:
+        return f"{self.start} + {slot or f'{self.name}_slot'} * {self.nbytes}"
+
+    def full(self, slot: str = "") -> str:
+        return f"barriers + {8 * self.first_barrier} + {slot or f'{self.name}_slot'} * 16"
+
+    def await_empty(self) -> str:
+        return f"mbarrier_wait({self.full()} + 8, {self.name}_phase ^ 1);"
+
+    def await_full(self) -> str:
+        return f"mbarrier_wait({self.full()}, {self.name}_phase);\nproxy_fence();"
+
+    def filled(self, only_copies: bool) -> str:
+        if only_copies:
+            return f"arrive_when_copied({self.full()});"
+        return f"hold_until_copied({self.full()});\nmbarrier_arrive({self.full()});"
+
+    def emptied(self, slot: str = "") -> str:
+        return f"if (item % 32 == 0) mbarrier_arrive({self.full(slot)} + 8);"
+
+    def advance(self) -> str:
+        return f"if (++{self.name}_slot == {self.stages}) {self.name}_slot = 0, {self.name}_phase ^= 1;"
+
+
+class Tile(NamedTuple):
+    """An operand in a stage, `start` bytes in: slabs of `rows` swizzled rows of `row_bytes`."""
+
+    start: int
+    slabs: int
+    rows: int
+    row_bytes: int
+    stored: str = "half"
+
+    @property
+    def slab_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + aligned(self.slabs * self.slab_bytes)
+
+
+def feed(
+    kernel: KernelWriter,
+    tile: Tile,
+    items: int,
+    operand: int,
+    lanes: int,
+    read: Callable[[Scope, Index, Index], Value],
+    fill: Value | None = None,
+) -> tuple[str, bool]:
+    """The statements by which so many work-items fill a tile of `stage`, and whether they are only asynchronous copies.
+
+    `read` takes a row and a place along the slabs. `fill` is what it gives outside its operand, if that is not zero.
+    """
+    element = BYTES[tile.stored]
+    run = tile.row_bytes // element
+    count = tile.slabs * tile.rows * run // lanes
+    turns = -(-count // items)
+    flat = variable("turn", turns) * items * lanes + vector("item", items, lanes)
+    line, along = flat.divide(run)
+    slab, row = line.divide(tile.rows) if tile.slabs > 1 else (ZERO, line)
+    loop = unrolled("turn", turns) + f" if (turn * {items} + item < {count})" * (count % items != 0)
+    place = f"stage + {tile.start} + {swizzled(flat.with_lane(ZERO) * element, tile.row_bytes)}"
+    target = Memory(f"((__local {tile.stored}*)({place}))", tile.stored, "__local")
+
+    def value(scope: Scope) -> Value:
+        return read(scope, row, slab * run + along)
+
+    if kernel.computation.memory_behind(operand) is not None and (source := locate(kernel, lanes, tile.stored, value)):
+        copy = f"cp_async{lanes * element}({place}, {source.pointer}, {source.present});"
+        if fill:
+            copy = f"if ({source.present}) {copy}\nelse {target.store('0', fill.spread(lanes), True)}"
+        return f"{loop} {{\n{source.statements}\n{copy}\n}}", not fill
+    # All the loads come first, so that they are under way together.
+    scope = kernel.scope(lanes)
+    loaded = value(scope).spread(lanes)
+    held = loaded._replace(text=f"{kernel.fresh_name('held')}[turn]")
+    statements = f"""
+        {held.type} {held.text.replace("turn", str(turns))};
+        {loop} {{
+            {scope}
+            {held} = {loaded};
+        }}
+        {loop} {target.store("0", held, True)}"""
+    return statements, False
+
+
+class Pipeline(NamedTuple):
+    """A kernel of warp groups with two jobs. Its work-groups stay resident, and take `tile` after tile.
+
+    The multipliers count as `own` from 0. Addresses in local memory follow `rings`, and `address` is that as a number.
+    """
+
+    rings: Sequence[Ring]
+    feeders: int
+    multipliers: int
+    tiles: Size
+    shares_registers: bool
+    """Whether the feeder gives registers to the multipliers, which a link of a chain cannot."""
+
+    def groups(self, kernel: KernelWriter) -> int:
+        return min(self.tiles, kernel.target.compute_units) if is_fixed(self.tiles) else kernel.target.compute_units
+
+    def write(self, kernel: KernelWriter, ahead: str, feeding: str, multiplying: str) -> KernelCode:
+        """`ahead` is done first, and needs no other kernel's results. The other two are done for each tile."""
+        end, barriers = self.rings[-1].end, sum(2 * each.stages for each in self.rings)
+        kernel.share("uint", "shared", (end + OWN_BYTES) // 16, lanes=4)
+        arrivals = "".join(f"item < {x.first_barrier + 2 * x.stages} ? {x.arrivals} : " for x in self.rings)
+        places = ", ".join(f"{each.name}_slot = 0, {each.name}_phase = 0" for each in self.rings)
+        loop = f"#pragma unroll 1\nfor (int tile = group; tile < {self.tiles}; tile += {self.groups(kernel)})"
+        # The next link of a chain uses this memory for something else.
+        closing = f"{BARRIER}\nif (item < {barriers}) mbarrier_inval(barriers + 8 * item);"
+        body = f"""
+            const int item = get_local_id(0), group = get_group_id(0), own = warp_group_of(item) - {self.feeders};
+            __local uchar* const rings = (__local uchar*)shared + (-(uint)(size_t)shared & {ALIGNMENT - 1});
+            const uint address = (uint)(size_t)rings, barriers = address + {end};
+            int {places}, taken = 0;
+            if (item < {barriers}) mbarrier_init(barriers + 8 * item, item % 2 ? {4 * self.multipliers} : {arrivals}0);
+            proxy_fence();
+            {BARRIER}
+            {ahead}
+            {COPIES_UNDER_WAY}
+            if (own < 0) {{
+                {set_registers(FEEDER_REGISTERS, more=False) * self.shares_registers}
+                {loop} {{
+                    {feeding}
+                }}
+                __asm__ volatile("cp.async.wait_all;" ::: "memory");
+            }} else {{
+                {set_registers(MULTIPLIER_REGISTERS, more=True) * self.shares_registers}
+                {loop} {{
+                    {multiplying}
+                }}
+            }}
+            {closing * (not self.shares_registers)}"""
+        return kernel.finish(body, self.groups(kernel), WARP_GROUP * (self.feeders + self.multipliers))

@@ -1,0 +1,133 @@
+"""Hopper's templates: their packed weights on any machine, and their results on a Hopper GPU."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+from core.harness import Configuration
+
+from clinfer.diagnosis.cases import attention, conv, matmul, quantized
+from clinfer.diagnosis.free_extents import FreeCase
+from clinfer.graph import compose
+from clinfer.kernels.packing import Panels
+from clinfer.retargeting import MARK, retargeted
+
+
+def residual(b):
+    x = b.floats(3, 70, 192)
+    hidden = compose.gelu(b, b.add(b.matmul(x, b.weights(192, 520)), b.weights(520)), False)
+    return b.add(b.add(b.matmul(hidden, b.weights(520, 192)), b.weights(192)), x)
+
+
+def scaled_channels(b):
+    x = b.mul(b.floats(2, 9, 11, 72), b.floats(2, 1, 1, 72))
+    return b.conv(x, b.weights(1, 1, 72, 40), (1, 1), (1, 1), [(0, 0)] * 2)
+
+
+def tower(b):
+    """Short enough to be a chain, whose links use one another's local memory."""
+    x = b.floats(1, 14, 14, 64)
+    for window in (3, 1, 3, 1, 3, 3):
+        y = b.conv(x, b.weights(window, window, 64, 64), (1, 1), (1, 1), [(window // 2,) * 2] * 2)
+        x = compose.standardize(b, b.add(x, y), [-1], 1e-5)
+    return x
+
+
+PRODUCTS = {
+    "many_tiles": matmul((5000, 328), (328, 776)),
+    "odd_columns": matmul((131, 72), (72, 37)),
+    "short_sum": matmul((40000, 24), (24, 20)),
+    "one_row": matmul((1, 1284), (1284, 1000)),
+    "batched_weights": matmul((3, 70, 48), (3, 48, 66)),
+    "residual": residual,
+    "scaled_channels": scaled_channels,
+    "tower": tower,
+    "conv_3x3": conv((3, 29, 21, 80), (3, 3), 104),
+    "conv_large_picture": conv((1, 250, 203, 32), (3, 3), 32),
+    "conv_grouped": conv((2, 15, 15, 96), (3, 3), 96, groups=6),
+    "conv_dilated": conv((1, 20, 19, 64), (3, 2), 48, dilation=2, pads=[(3, 1), (0, 2)]),
+    "conv_strided": conv((2, 23, 21, 40), (3, 3), 64, stride=2),
+    "conv_1d": conv((2, 301, 12), (5,), 24),
+    "bytes": quantized((300, 400), (400, 200)),
+    "bytes_3x3": quantized((2, 19, 23, 96), (3, 3, 96, 72)),
+    "bytes_strided": quantized((2, 19, 23, 16), (3, 3, 16, 8), stride=2),
+}
+ATTENTIONS = {
+    "long": attention((2, 3), 333, 515, 64),
+    "many_heads": attention((30, 12), 130, 128, 32, mask=(30, 1, 1, 128)),
+    "key_mask": attention((2, 2), 70, 197, 64, mask=(2, 1, 1, 197)),
+    "wide": attention((2,), 100, 90, 128),
+    "uneven": attention((2,), 64, 40, 80, width=48),
+    "one_key": attention((2,), 50, 1, 16),
+}
+FREE = {
+    "conv": lambda n: conv((n(), n(), n(), 32), (3, 3), 40),
+    "matmul": lambda n: matmul((n(), n(), 136), (136, 72)),
+    "attention": lambda n: attention((n(), 2), n(), n(), 32),
+}
+on_hopper = pytest.mark.parametrize(
+    "fixture", [pytest.param(("gpu", Configuration("nvidia", "fused", "fp16")), marks=pytest.mark.gpu)], indirect=True
+)
+
+
+def drawing(seed):
+    """Any schedule that fits, however far from the default."""
+    chance = random.Random(seed)
+
+    def choose(computation, schedule, target):
+        if "warp-group" not in schedule.name:
+            return schedule
+        fields = {"rows": (1, 2), "down": (1, 2, 3), "across": (1, 2), "depth": (32, 64, 128), "patches": (0, 1, 1)}
+        fields |= schedule.options(computation, target)
+        while True:
+            changes = {name: chance.choice(values) for name, values in fields.items() if hasattr(schedule, name)}
+            if (drawn := dataclasses.replace(schedule, **changes)).fits(computation, target):
+                return drawn
+
+    return choose
+
+
+@on_hopper
+@pytest.mark.parametrize("seed", [None, 0, 1, 2])
+@pytest.mark.parametrize("name", PRODUCTS | ATTENTIONS)
+def test_results(fixture, name, seed):
+    compilation = fixture.check(
+        (PRODUCTS | ATTENTIONS)[name], choose=None if seed is None else drawing(f"{name}{seed}")
+    )
+    assert any("warp-group" in x.schedule.name for x in compilation.scheduled.values()) == fixture.target.warp_groups
+
+
+@on_hopper
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("name", FREE)
+def test_free_extents(fixture, name, seed):
+    case = FreeCase(FREE[name], half=True)
+    shapes = case.shapes(8, extents=(1, 7, 9, 17, 64, 65))
+    compilations = fixture.check_shapes(case, shapes, choose=None if seed is None else drawing(name))
+    uses = ("warp-group" in x.schedule.name for each in compilations for x in each.scheduled.values())
+    assert any(uses) == fixture.target.warp_groups
+
+
+@pytest.mark.parametrize(("dtype", "row_bytes"), [("float16", 128), ("float16", 32), ("int8", 64)])
+@pytest.mark.parametrize(("taps", "lanes"), [(1, 8), (3, 2), (9, 4)])
+def test_each_thread_meets_neighbouring_columns(dtype, row_bytes, taps, lanes):
+    size = np.dtype(dtype).itemsize
+    slab, run, columns, width = row_bytes // size, 72, 50, 32
+    weights = np.random.default_rng(0).integers(1, 100, (taps, run, columns))
+    panels = Panels(1, taps * run, columns, False, width, slab * taps, together=slab, run=run, lanes=lanes, taps=taps)
+    packed = panels.pack(weights, dtype).reshape(panels.panels, -1, taps, width * slab)
+
+    tap, channel, column = np.indices(weights.shape)
+    vector, quad, lane = column % width // (4 * lanes), column % (4 * lanes) // lanes, column % lanes
+    offset = (vector * 4 * lanes + lane // 2 * 8 + quad * 2 + lane % 2) * row_bytes + channel % slab * size
+    offset ^= offset // 128 % (row_bytes // 16) * 16
+    np.testing.assert_array_equal(packed[column // width, channel // slab, tap, offset // size], weights)
+    assert np.count_nonzero(packed) == weights.size
+
+
+def test_retargeting_uncovers_instructions_and_fixes_the_registers():
+    plain = f".target sm_90, texmode_independent\n.reqntid 384, 1, 1\n{MARK}wgmma.fence.sync.aligned;\n"
+    wanted = ".target sm_90a, texmode_independent\n.reqntid 384, 1, 1\nwgmma.fence.sync.aligned;\n"
+    assert retargeted(plain.encode()).decode() == wanted
+    assert b".minnctapersm 1\n.reqntid 384" in retargeted(f"{plain}{MARK}setmaxnreg.dec".encode())
