@@ -182,7 +182,7 @@ class Assembly:
             else self._on_device(x, fused.stored_as[x])
             for x, number in zip(fused.inputs, fused.computation.buffers, strict=True)
         ]
-        operands += [self._on_device(x, fused.stored_as[x]) for x in group.outputs]
+        operands += [self._on_device(x, fused.stored_as[x]) for x in fused.outputs]
         for number in (operands[at].buffer for at in code.images):
             if isinstance(storage := self.buffers[number], Cache):
                 self.buffers[number] = storage._replace(imaged=True)
@@ -193,7 +193,7 @@ class Assembly:
         )
         operator = "Attention" if group.anchor.op == "attention" else layers[0].operator if layers else group.anchor.op
         about = (str(scheduled.schedule), scheduled.tuned, fused.flops, fused.traffic)
-        work = Work(operator, layers, group.outputs[-1].shape, *about, indexed)
+        work = Work(operator, layers, group.stores[-1].source.shape, *about, indexed)
         kernel = KernelSource(code.name, code.source, code.group_size, code.checks_indices, code.images)
         dispatch = Dispatch(kernel, tuple(operands), code.sizes, code.groups, len(self.scheduled) + 1, work)
         self.scheduled[dispatch] = scheduled

@@ -8,14 +8,17 @@ from clinfer.kernels import KernelCode
 
 
 def barriers(links: Sequence[Dispatch], codes: Sequence[KernelCode]) -> list[bool]:
-    """For each link, whether it shares a buffer with one since the last barrier, which either of them writes."""
+    """For each link, whether it shares a buffer with one since the last barrier, which either of them writes.
+
+    A link that writes its own part of a concatenation need not wait for those that write or read the other parts.
+    """
     used: set[int] = set()
     written: set[int] = set()
     waiting = []
     for link, code in zip(links, codes, strict=True):
-        uses = {each.buffer for each in link.operands}
-        writes = {each.buffer for each, role in zip(link.operands, code.operands, strict=True) if role.written}
-        waiting.append(bool(uses & written or writes & used))
+        roles = [(each.buffer, role) for each, role in zip(link.operands, code.operands, strict=True)]
+        uses, writes = {buffer for buffer, _ in roles}, {buffer for buffer, role in roles if role.written}
+        waiting.append(any(buffer in (used if role.written else written) for buffer, role in roles if not role.partial))
         used, written = (uses, writes) if waiting[-1] else (used | uses, written | writes)
     return waiting
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 from clinfer.compiler.fusion import Group, is_stack, stored
+from clinfer.compiler.routes import Route
 from clinfer.graph import Constant, DType, Tensor
 from clinfer.graph.dims import typical
 from clinfer.graph.flops import flops
@@ -16,11 +17,12 @@ _NAMES: dict[DType, str] = {}
 
 @dataclass(frozen=True)
 class Fused:
-    """A group as one kernel sees it. `inputs` and `group.outputs` are in the order of the kernel's arguments."""
+    """A group as one kernel sees it. `inputs` and `outputs` are in the order of the kernel's arguments."""
 
     group: Group
     computation: Computation
     inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
     stored_as: Mapping[Tensor, DType]
     """Each of its inputs and outputs."""
 
@@ -36,8 +38,12 @@ class Fused:
         }
         if (put := self.group.anchor).op == "put":
             picked |= dict.fromkeys((put, stored(put.inputs[0])), put.inputs[2].size)
-        touched = (*self.inputs, *self.group.outputs)
-        return sum(self._bytes(x, min(x.size, picked.get(x, x.size), key=typical)) for x in touched)
+        homes, routes = self.group.homes.values(), self.group.routes
+        for home in homes:
+            picked[home.target] = sum(each.source.size for each in homes if each.target is home.target)
+        touched = [(x, picked.get(x, x.size)) for x in (*self.inputs, *self.group.outputs)]
+        touched += [(each.target, each.source.size * each.copies) for each in routes]
+        return sum(self._bytes(x, min(x.size, elements, key=typical)) for x, elements in touched)
 
     def _bytes(self, tensor: Tensor, elements: int) -> int:
         if (weights := packed(tensor)) and weights.matrix.format.bits:
@@ -60,6 +66,8 @@ def describe(group: Group, storage: Callable[[Tensor], DType], large: Container[
             attrs = tuple(pair for pair in tensor.attrs.items() if pair[0] not in ("shape", "dtype"))
             attrs += (("large", True),) * (tensor in large and tensor in group.inlined)
             step = Step(tensor.op, sources, attrs, tensor.shape, dtype, tensor in group.members)
+        elif tensor in group.homes:
+            step = read_back(group.homes[tensor])
         elif tensor.constant is not None and _is_literal(tensor.constant):
             value = tensor.constant.array().item()
             # The one NaN object, so that equal computations compare equal.
@@ -86,10 +94,27 @@ def describe(group: Group, storage: Callable[[Tensor], DType], large: Container[
         steps.append(Step("input", (), (("stored", _name(storage(inputs[-1]))),), part.shape, _name(part.dtype)))
         return len(steps) - 1
 
-    anchor = number_of(group.anchor)
-    outputs = tuple((number_of(tensor), _name(storage(tensor))) for tensor in group.outputs)
-    stored_as = {each: storage(each) for each in (*inputs, *group.outputs)}
-    return Fused(group, Computation(tuple(steps), anchor, outputs), tuple(inputs), stored_as)
+    def read_back(home: Route) -> Step:
+        """The source as a view of the target."""
+        number = number_of(home.target)
+        for shape, move in reversed(home.stages):
+            cut = ("starts", move.numbers), ("steps", (1,) * len(shape))
+            op, attrs = ("slice", cut) if move.op == "insert" else ("reshape", ())
+            steps.append(Step(op, (number,), attrs, shape, steps[number].dtype))
+            number = len(steps) - 1
+        return steps.pop()
+
+    def output_of(route: Route) -> tuple[int, str]:
+        number = number_of(route.source)
+        if route.moves:
+            steps.append(steps[number]._replace(op="copy", inputs=(number,), attrs=(("moves", route.moves),)))
+            number = len(steps) - 1
+        return number, _name(storage(route.target))
+
+    anchor, outputs = number_of(group.anchor), tuple(map(output_of, group.stores))
+    written = tuple(each.target for each in group.stores)
+    stored_as = {each: storage(each) for each in (*inputs, *written)}
+    return Fused(group, Computation(tuple(steps), anchor, outputs), tuple(inputs), written, stored_as)
 
 
 def _is_literal(constant: Constant) -> bool:

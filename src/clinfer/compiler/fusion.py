@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from clinfer.compiler.passes.forwarding import forwarding_views
 from clinfer.compiler.passes.masks import mask_expressions
 from clinfer.compiler.passes.stacking import STACKED_PARTS
+from clinfer.compiler.routes import MOST_PARTS, Route, routes_to
 from clinfer.compiler.row_fusion import RowFusion, plan_rows
 from clinfer.graph import Graph, Layer, Tensor
 from clinfer.graph.dims import is_symbolic, typical
@@ -45,6 +46,18 @@ class Group:
     inlined: dict[Tensor, None] = field(default_factory=dict)
     inputs: dict[Tensor, None] = field(default_factory=dict)
     outputs: list[Tensor] = field(default_factory=list)
+    """The members that get memory of their own."""
+    routes: list[Route] = field(default_factory=list)
+    """By which members are stored into other tensors."""
+    homes: dict[Tensor, Route] = field(default_factory=dict)
+    """For each input that has no memory of its own, how it got to where it lies."""
+    absorbed: tuple[Layer, ...] = ()
+    """The layers that its routes stand for."""
+
+    @property
+    def stores(self) -> list[Route]:
+        """All that it writes, in the order of the kernel's arguments."""
+        return [*(Route(each, (), each) for each in self.outputs), *self.routes]
 
     @property
     def is_control(self) -> bool:
@@ -56,9 +69,15 @@ class Group:
         return not self.refusal and not self.is_control
 
     @property
+    def stores_elements(self) -> bool:
+        """A scatter builds its result in memory, so there is no moment at which an element is known to be final."""
+        return self.is_kernel and self.anchor.op not in ("scatter", "put")
+
+    @property
     def layers(self) -> tuple[Layer, ...]:
         """The anchor's first."""
-        return tuple(dict.fromkeys(layer for node in (*self.members, *self.inlined) for layer in node.layers))
+        own = (layer for node in (*self.members, *self.inlined) for layer in node.layers)
+        return tuple(dict.fromkeys((*own, *self.absorbed)))
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -83,6 +102,12 @@ def _reads_joined_vectors(node: Tensor, source: Tensor) -> bool:
     return min(parts) >= WIDEST_VECTOR and sum(parts) % WIDEST_VECTOR == 0
 
 
+def _contraction_limit(node: Tensor) -> int:
+    """The cost up to which an operand is computed in its loads."""
+    window = node.attrs.get("window") or (node.inputs[1].shape[:-2] if node.op == "conv" else ())
+    return 0 if math.prod(window) > 1 else 2 * CHEAP if node.op == "attention" else CHEAP
+
+
 def _buffers(inputs: Iterable[Tensor]) -> int:
     """A lone constant is written into the source."""
     return len({each for each in inputs if each.constant is None or each.size > 1})
@@ -93,15 +118,24 @@ def fuse(
 ) -> list[Group]:
     """The groups, in the order in which they run. Without a target, only what suits every one is fused."""
     rows = plan_rows(graph, refusal) if across_layers and target and target.row_product else RowFusion()
-    return _Fusion(graph, across_layers, copies_windows=bool(target and target.cpu)).run(refusal, rows)
+    in_place = target is not None and writes_in_place(target, across_layers)
+    return _Fusion(graph, across_layers, bool(target and target.cpu), in_place).run(refusal, rows)
+
+
+def writes_in_place(target: Target, across_layers: bool) -> bool:
+    """Whether kernels store their results straight into concatenations and views of them (`in_place.py`)."""
+    return across_layers and not target.cpu
 
 
 class _Fusion:
     """One pass over a graph that puts each node in a group, or inlines it."""
 
-    def __init__(self, graph: Graph, across_layers: bool, copies_windows: bool) -> None:
+    def __init__(self, graph: Graph, across_layers: bool, copies_windows: bool, joins_in_place: bool) -> None:
         """`copies_windows` is whether a convolution copies its operand before it multiplies, whatever that is."""
         self.graph, self.across_layers, self.copies_windows = graph, across_layers, copies_windows
+        self.joins_in_place = joins_in_place
+        self.in_place: set[Tensor] = set()
+        """The concatenations that their parts' kernels are to write. Nothing joins their groups, which will go."""
         self.consumers = graph.consumers()
         self.results = {stored(tensor) for tensor in graph.outputs.values()}
         self.masks = mask_expressions(graph)
@@ -131,6 +165,9 @@ class _Fusion:
                 for source in node.inputs:
                     self._store(source)
                 self._start(node, reason)
+            elif node.op == "concat" and self.joins_in_place and self._prepare_parts(node):
+                self.in_place.add(node)
+                self._start(node)
             elif not self._join(node):
                 self._prepare_operands(node, kind)
                 if kind in (Kind.ELEMENTWISE, Kind.MOVEMENT) and self._may_be_inlined(node):
@@ -142,6 +179,24 @@ class _Fusion:
         for group in groups:
             group.outputs = [member for member in group.members if member in wanted]
         return [group for group in groups if group.outputs]
+
+    def _prepare_parts(self, node: Tensor) -> bool:
+        """Whether kernels can write all the parts in place. One part may get a kernel, if the whole would need one."""
+        if len(node.inputs) > MOST_PARTS or node.dtype.itemsize > 4 or node in self.masks or node in self.forwarding:
+            return False
+        loose = [each for each in node.inputs if not self._comes_from_kernels(each)]
+        if len(loose) == 1 and stored(loose[0]) in self.cost:
+            products = [each for each in self.consumers[node] if each.op in ("conv", "matmul")]
+            if any(self._cost_of(node) > _contraction_limit(each) for each in products):
+                self._store(loose.pop())
+        return not loose
+
+    def _comes_from_kernels(self, part: Tensor) -> bool:
+        routes = routes_to(part, self.cost)
+        return routes is not None and all(
+            each.keeps_vectors and each.source in self.owner and self.owner[each.source].stores_elements
+            for each in routes
+        )
 
     def _total_cost(self, tensor: Tensor) -> int:
         return self.cost.get(stored(tensor), 0)
@@ -202,8 +257,7 @@ class _Fusion:
             elif self.copies_windows and _reads_joined_vectors(node, source):
                 limit = CHEAP
             elif kind is Kind.CONTRACTION:
-                window = node.attrs.get("window") or (node.inputs[1].shape[:-2] if node.op == "conv" else ())
-                limit = 0 if math.prod(window) > 1 else 2 * CHEAP if node.op == "attention" else CHEAP
+                limit = _contraction_limit(node)
             elif node.op == "put":
                 limit = COSTLIEST
             elif node.op == "resample":
@@ -273,8 +327,7 @@ class _Fusion:
         return _buffers(inputs) + sum(wanted) >= MOST_BUFFERS
 
     def _has_room(self, group: Group, node: Tensor) -> bool:
-        # A scatter builds its result in memory, so there is no moment at which an element is known to be final.
-        if not group.is_kernel or group.anchor.op in ("scatter", "put") or len(group.members) >= MOST_MEMBERS:
+        if not group.stores_elements or group.anchor in self.in_place or len(group.members) >= MOST_MEMBERS:
             return False
         if self.across_layers or node.op in ("reshape", "transpose") or node.layers == group.anchor.layers:
             return True

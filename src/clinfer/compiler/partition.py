@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from clinfer.compiler.describe import Fused, describe
-from clinfer.compiler.fusion import Group, fuse, stored
+from clinfer.compiler.fusion import Group, fuse, stored, writes_in_place
+from clinfer.compiler.in_place import write_in_place
 from clinfer.compiler.options import Options
 from clinfer.compiler.passes import optimise
 from clinfer.compiler.passes.caches import CacheUse
@@ -116,6 +117,8 @@ def partition(
     for tensor in (*graph.inputs.values(), *map(stored, graph.outputs.values())):
         narrowed.pop(tensor, None)
     narrowed |= dict.fromkeys(halved, HALF)
+    if writes_in_place(target, across_layers):
+        groups = write_in_place(groups, {*map(stored, graph.outputs.values())}, partial(_storage, narrowed))
 
     kernels = {group: describe(group, partial(_storage, narrowed), large) for group in groups if group.is_kernel}
     bodies = {}

@@ -14,6 +14,7 @@ from clinfer.compiler.compiler import Compilation
 from clinfer.compiler.fusion import Group
 from clinfer.compiler.partition import lowered
 from clinfer.compiler.passes.precision import LARGEST_HALF
+from clinfer.compiler.routes import Route
 from clinfer.diagnosis.differences import Difference, difference, flattened
 from clinfer.formats.model import Values
 from clinfer.graph import Array, Graph, Layer, Shape, Tensor, evaluate
@@ -87,20 +88,28 @@ class RunTrace(Recorder):
         groups = [group for group in partition.groups if not group.refusal]
         # A loop overwrites the first values of its states, and pads the rows of its results.
         hidden = {x for each in groups for x in each.anchor.inputs[: each.anchor.attrs.get("states", 0)]}
-        written = {tensor for group in groups for tensor in group.outputs} - hidden
+        places: dict[Tensor, set[Route]] = {}
+        for group in groups:
+            whole = (Route(each.target, (), each.target) for each in group.routes)
+            for route in (*group.stores, *group.homes.values(), *whole):
+                places.setdefault(route.source, set()).add(route)
+
+        def found_at(route: Route, wanted: Array) -> Difference:
+            got = executor.read(compilation.places[route.target])
+            pair = _moved(route, got, wanted, executor) if route.moves else _filled(route.source, got, wanted, executor)
+            return _explained(*pair, route.target in halved)
+
         differences = {
-            tensor: _explained(
-                *_filled(tensor, executor.read(compilation.places[tensor]), wanted, executor), tensor in halved
-            )
+            tensor: max((found_at(each, wanted) for each in places[tensor]), key=lambda found: found.error)
             for tensor, wanted in each_value(partition.graph, values, executor.dims)
-            if tensor in written
+            if tensor in places and tensor not in hidden
         }
         for group in groups:
             inherited = max([rounding, *(differences[each].error for each in group.inputs if each in differences)])
             schedule = str(compilation.scheduled[group].schedule) if group.is_kernel else group.anchor.op
-            for tensor in (each for each in group.outputs if each in differences):
+            for tensor, _, target in (each for each in group.stores if each.source in differences):
                 layers = tuple(sorted(_layers_behind(tensor, group), key=lambda layer: self._order.get(layer, 0)))
-                found, dtype = differences[tensor], partition.storage(tensor).name
+                found, dtype = differences[tensor], partition.storage(target).name
                 growth = np.inf if found.note.startswith("overflow") else found.error / inherited
                 shape = value_of(tensor.shape, executor.dims)
                 row = Stored(layers, shape, dtype, schedule, found, 0 if np.isnan(growth) else growth)
@@ -149,6 +158,23 @@ def _filled(tensor: Tensor, got: Array, wanted: Array, executor: Executor) -> tu
         return got, wanted
     size = value_of(list(loop.attrs["body"].outputs.values())[tensor.attrs["index"]].size, executor.dims)
     return got[:, :size], wanted[:, :size]
+
+
+def _moved(route: Route, got: Array, wanted: Array, executor: Executor) -> tuple[Array, Array]:
+    """The elements of the route's target that come from its source, and what they should be."""
+    origins: Array = np.arange(wanted.size).reshape(wanted.shape)
+    for move in route.moves:
+        shape, numbers = value_of((move.shape, move.numbers), executor.dims)
+        if move.op == "insert":
+            after = np.subtract(shape, origins.shape) - numbers
+            origins = np.pad(origins, list(zip(numbers, after, strict=True)), constant_values=-1)
+        elif move.op == "slice":
+            origins = origins[tuple(slice(start, start + extent) for start, extent in zip(numbers, shape, strict=True))]
+        elif move.op == "transpose":
+            origins = origins.transpose(numbers)
+        else:
+            origins = origins.reshape(shape) if move.op == "reshape" else np.broadcast_to(origins, shape)
+    return got[origins >= 0], wanted.ravel()[origins[origins >= 0]]
 
 
 def _explained(got: Array, wanted: Array, halved: bool) -> Difference:

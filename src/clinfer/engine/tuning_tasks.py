@@ -1,5 +1,7 @@
 """A model's kernels as tasks for the tuner."""
 
+import copy
+import dataclasses
 import functools
 import itertools
 from collections import Counter
@@ -77,6 +79,12 @@ def _label(node: Tensor, dims: Mapping[str, int]) -> str:
     return f"{node.op} {extents(node)}" + (f" by {extents(node.inputs[1])}" if node.op in ("conv", "matmul") else "")
 
 
+def _with_own_outputs(work: Fused) -> Fused:
+    """A kernel may read one part of a tensor and write another, but a trial overwrites all of its outputs."""
+    own = {copy.copy(each): work.stored_as[each] for each in work.outputs}
+    return dataclasses.replace(work, outputs=tuple(own), stored_as={**work.stored_as, **own})
+
+
 class KernelTuning:
     """A task that runs one kernel at one shape, on its real weights and seeded random activations."""
 
@@ -138,7 +146,7 @@ class KernelTuning:
         schedule, chain = self._schedule(choice), self._chain
         code = generate(self._work.computation, schedule, self._target)
         assembly = Assembly(self._target.max_allocation)
-        dispatch = assembly.dispatch(self._work, Scheduled(schedule, code, False))
+        dispatch = assembly.dispatch(_with_own_outputs(self._work), Scheduled(schedule, code, False))
         operands = dict(zip(map(str, itertools.count()), dispatch.operands, strict=False))
         inputs = {name: operands[name] for name, x in zip(operands, self._work.inputs, strict=False) if not x.constant}
         outputs = dict(list(operands.items())[len(self._work.inputs) :])

@@ -20,7 +20,8 @@ class Step(NamedTuple):
     Packed weights have a `format`, and are `transposed` or `coarse` as in `graph/packed.py`.
 
     Each element of a `member` is computed once, at the position where the template has got to. Any other step is an
-    expression, computed wherever it is read.
+    expression, computed wherever it is read. An output that is a "copy" with `moves` is stored into a tensor of another
+    shape (`moves.py`).
     """
 
     op: str

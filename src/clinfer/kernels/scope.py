@@ -11,6 +11,7 @@ from clinfer.kernels import arithmetic
 from clinfer.kernels.computation import Step
 from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, reshaped, variable
 from clinfer.kernels.movement import MOVEMENTS
+from clinfer.kernels.moves import store_moved
 from clinfer.kernels.sizes import Size, divides, is_fixed
 from clinfer.kernels.values import COMPUTED_AS, Memory, Value, lanes_of, literal, vector_type
 
@@ -236,7 +237,7 @@ class Scope:
         return self.steps[source].shape == step.shape
 
     def write_outputs(self, wanted: Callable[[int], bool] = lambda number: True) -> None:
-        """Computes and stores the outputs, each at its home."""
+        """Computes and stores the outputs, each at its home or where its moves take it from there."""
         for number, _ in self.writer.computation.outputs:
             if not wanted(number):
                 continue
@@ -244,6 +245,8 @@ class Scope:
             if step.op == "joined":
                 for at, word in enumerate(step.inputs):
                     self.store(memory.words(), flatten(home, step.shape) * 2 + at, self.read_broadcast(word, home))
+            elif moves := dict(step.attrs).get("moves"):
+                store_moved(self, memory, moves, step.shape, home, self.read(number, home))
             else:
                 self.store(memory, flatten(home, step.shape), self.read(number, home))
 

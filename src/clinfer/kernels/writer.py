@@ -44,6 +44,8 @@ class Parameter(NamedTuple):
     image: bool = False
     whole: bool = False
     """Whether it is the right operand of a contraction, and so is read whole."""
+    partial: bool = False
+    """Whether the kernel may write just a part of it, which no other kernel writes or has read."""
 
     @property
     def declaration(self) -> str:
@@ -164,7 +166,10 @@ class KernelWriter:
                 Parameter(*each[:2], steps[number].op == "input", image=number in images, whole=number in multiplied)
                 for number, each in self._inputs.items()
             ),
-            *(Parameter(*each[:2], in_arena=True, written=True) for each in self._outputs.values()),
+            *(
+                Parameter(*each[:2], in_arena=True, written=True, partial="moves" in dict(steps[number].attrs))
+                for number, each in self._outputs.items()
+            ),
         )
         in_arena = [each.name for each in operands if each.in_arena]
         # The host gives eight bytes to any device.

@@ -1,6 +1,8 @@
 """Rewrites of a graph, one a file. Constants and shape arithmetic are already folded by the builder. Internal."""
 
 from clinfer.compiler.passes.attention import fuse_attention
+from clinfer.compiler.passes.concatenations import nest_concatenations
+from clinfer.compiler.passes.crops import sink_crops
 from clinfer.compiler.passes.forwarding import forward_new_entries
 from clinfer.compiler.passes.global_pooling import reduce_global_pools
 from clinfer.compiler.passes.group_norm import split_group_axes
@@ -26,6 +28,8 @@ def optimise(graph: Graph, across_layers: bool, target: Target, winograd: bool =
     graph = sink_transposes(split_group_axes(graph))
     if across_layers:
         graph = fold_scaling(fold_padding(graph))
+    if across_layers and not target.cpu:
+        graph = nest_concatenations(sink_crops(graph))
     graph = reduce_global_pools(graph)
     graph = stack_evenly(lower(use_winograd(graph) if winograd else graph))
     return reduce_by_lines(graph) if target.cpu else forward_new_entries(graph)
