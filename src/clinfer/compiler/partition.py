@@ -78,8 +78,7 @@ def lowered(graph: Graph, options: Options, target: Target) -> Graph:
     across_layers = options.backends.device == "fused"
     graph = share_layouts(expand_weights(graph), options.is_decoder)
     graph = optimise(graph, across_layers, target, winograd=target.cpu and across_layers and not options.half)
-    if target.cpu:
-        graph = widen_groups(graph, target.lanes)
+    graph = widen_groups(graph, target, options.half)
     if target.byte_product:
         graph = move_zero_points(graph)
     elif target.integer_dot:
