@@ -7,14 +7,16 @@ the store. Or it is inlined: an expression that is computed again in the loads o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from clinfer.compiler.passes.forwarding import forwarding_views
 from clinfer.compiler.passes.masks import mask_expressions
 from clinfer.compiler.passes.stacking import STACKED_PARTS
+from clinfer.compiler.repeated_work import repeated_nodes
 from clinfer.compiler.routes import MOST_PARTS, Route, routes_to
 from clinfer.compiler.row_fusion import RowFusion, plan_rows
+from clinfer.compiler.window_reductions import is_window, joins_window
 from clinfer.graph import Graph, Layer, Tensor
 from clinfer.graph.dims import is_symbolic, typical
 from clinfer.graph.operators import OPERATORS, Kind
@@ -29,6 +31,8 @@ CHEAP = 4
 COSTLIEST = 48
 WIDEST_VECTOR = 16
 
+_FINAL = "final"
+"""The token of a member that nothing may follow."""
 _SIMPLE = ("add", "sub", "mul", "neg", "max", "min", "where", "cast", "not", "and", "or", "equal", "less", "less_equal")
 
 
@@ -118,8 +122,8 @@ def fuse(
 ) -> list[Group]:
     """The groups, in the order in which they run. Without a target, only what suits every one is fused."""
     rows = plan_rows(graph, refusal) if across_layers and target and target.row_product else RowFusion()
-    in_place = target is not None and writes_in_place(target, across_layers)
-    return _Fusion(graph, across_layers, bool(target and target.cpu), in_place).run(refusal, rows)
+    repeated = repeated_nodes(graph, target, refusal) if across_layers and target else set()
+    return _Fusion(graph, across_layers, target).run(refusal, rows, repeated)
 
 
 def writes_in_place(target: Target, across_layers: bool) -> bool:
@@ -130,10 +134,11 @@ def writes_in_place(target: Target, across_layers: bool) -> bool:
 class _Fusion:
     """One pass over a graph that puts each node in a group, or inlines it."""
 
-    def __init__(self, graph: Graph, across_layers: bool, copies_windows: bool, joins_in_place: bool) -> None:
-        """`copies_windows` is whether a convolution copies its operand before it multiplies, whatever that is."""
-        self.graph, self.across_layers, self.copies_windows = graph, across_layers, copies_windows
-        self.joins_in_place = joins_in_place
+    def __init__(self, graph: Graph, across_layers: bool, target: Target | None) -> None:
+        self.graph, self.across_layers, self.target = graph, across_layers, target
+        self.copies_windows = bool(target and target.cpu)
+        """Whether a convolution copies its operand before it multiplies, whatever that is."""
+        self.joins_in_place = bool(target and writes_in_place(target, across_layers))
         self.in_place: set[Tensor] = set()
         """The concatenations that their parts' kernels are to write. Nothing joins their groups, which will go."""
         self.consumers = graph.consumers()
@@ -147,12 +152,12 @@ class _Fusion:
         self.cost: dict[Tensor, int] = {}
         """Of the inlined nodes."""
 
-    def run(self, refusal: Callable[[Tensor], str | None], rows: RowFusion) -> list[Group]:
+    def run(self, refusal: Callable[[Tensor], str | None], rows: RowFusion, repeated: Container[Tensor]) -> list[Group]:
         for node in self.graph.nodes:
             if not node.inputs:
                 continue
             kind = OPERATORS[node.op].kind
-            if node in rows.norms:
+            if node in rows.norms or node in repeated:
                 self.cost[node] = 0
             elif node in rows.partners:
                 self._add(self.owner[rows.partners[node]], node, (), [], [node.inputs[1]])
@@ -341,6 +346,8 @@ class _Fusion:
         if len(orders) > 1:
             return None
         (order,), anchor = orders, group.anchor
+        if order == _FINAL:
+            return None
         if node.op == "reshape":
             return order
         if node.op == "transpose":
@@ -348,6 +355,8 @@ class _Fusion:
             keeps_vectors = not filled or filled[-1] == max(filled)
             worthwhile = node in self.results or (keeps_vectors and len(self.consumers[inside[0]]) == 1)
             return (order, inside[0].shape, node.attrs["order"]) if worthwhile else None
+        if is_window(anchor) and order == () and (joined := self._order_in_window(group, node, inside)) is not None:
+            return joined
         whole = anchor.inputs[0].shape if anchor.op == "reduce" and order == () else None
         if node.op == "reduce":
             return order if inside[0].shape == whole and node.attrs["axes"] == anchor.attrs["axes"] else None
@@ -355,3 +364,19 @@ class _Fusion:
             return None
         shapes = (node.shape, anchor.shape) if node.shape == whole else (node.shape,)
         return order if all(source.shape in shapes for source in inside) else None
+
+    def _order_in_window(self, group: Group, node: Tensor, inside: list[Tensor]) -> object:
+        """For a reduction of a window's result, and for what spreads one over the channels again."""
+        whole, earlier = group.anchor.shape, [each.attrs["axes"] for each in group.members if each.op == "reduce"]
+        shapes, channels = {each.shape for each in inside}, (len(whole) - 1,)
+        if OPERATORS[node.op].kind is Kind.ELEMENTWISE:
+            return () if channels in earlier and node.shape == whole and shapes == {whole, (*whole[:-1], 1)} else None
+        if (
+            node.op != "reduce"
+            or shapes != {whole}
+            or not (self.target and joins_window(node, group.anchor, self.target))
+        ):
+            return None
+        if node.attrs["axes"] == channels:
+            return () if {*earlier} <= {channels} else None
+        return None if earlier else _FINAL

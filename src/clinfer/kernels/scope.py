@@ -35,6 +35,8 @@ class Scope:
         self.as_stored = False
         """Whether vectors of halves stay halves, and bytes come as words. Only views of memory may then be read."""
         self.homes: Mapping[int, Position] = outer.homes if outer else {}
+        self.staged: dict[int, Memory] = outer.staged if outer else {}
+        """The steps that lie in local memory, for the work-group's own place on their first axis."""
         self._known: ChainMap[object, Value] = outer._known.new_child() if outer else ChainMap()
 
     def __str__(self) -> str:
@@ -161,6 +163,8 @@ class Scope:
 
     def _evaluate(self, number: int, step: Step, position: Position) -> Value:
         scalar = COMPUTED_AS[step.dtype]
+        if number in self.staged:
+            return self.load(self.staged[number], flatten(position[1:], step.shape[1:]))
         if step.op == "literal":
             return literal(step.attr("value"), scalar)
         if step.op in ("input", "weights"):

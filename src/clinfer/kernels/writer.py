@@ -43,7 +43,7 @@ class Parameter(NamedTuple):
     written: bool = False
     image: bool = False
     whole: bool = False
-    """Whether it is the right operand of a contraction, and so is read whole."""
+    """Whether it is the right operand of a contraction or of a weighted sum, and so is read whole."""
     partial: bool = False
     """Whether the kernel may write just a part of it, which no other kernel writes or has read."""
 
@@ -161,6 +161,8 @@ class KernelWriter:
             body = _ID.sub(r"(int)\g<0>", written_out(body))
         steps, images = self.computation.steps, {number for number, each in self.packings.items() if each.image_width}
         multiplied = {each.inputs[1] for each in steps if each.op in ("conv", "matmul")}
+        terms = (steps[each.inputs[0]] for each in steps if each.op == "reduce")
+        multiplied |= {each.inputs[1] for each in terms if each.op == "mul" and steps[each.inputs[1]].op == "weights"}
         operands = (
             *(
                 Parameter(*each[:2], steps[number].op == "input", image=number in images, whole=number in multiplied)

@@ -3,6 +3,7 @@
 from clinfer.compiler.passes.attention import fuse_attention
 from clinfer.compiler.passes.concatenations import nest_concatenations
 from clinfer.compiler.passes.crops import sink_crops
+from clinfer.compiler.passes.excitation import shorten_excitations
 from clinfer.compiler.passes.forwarding import forward_new_entries
 from clinfer.compiler.passes.global_pooling import reduce_global_pools
 from clinfer.compiler.passes.group_norm import split_group_axes
@@ -15,6 +16,7 @@ from clinfer.compiler.passes.siblings import merge_siblings
 from clinfer.compiler.passes.slices import hoist_slices
 from clinfer.compiler.passes.stacking import stack_evenly
 from clinfer.compiler.passes.winograd import use_winograd
+from clinfer.compiler.window_reductions import shares_sums
 from clinfer.graph import Graph
 from clinfer.targets.target import Target
 
@@ -31,5 +33,7 @@ def optimise(graph: Graph, across_layers: bool, target: Target, winograd: bool =
     if across_layers and not target.cpu:
         graph = nest_concatenations(sink_crops(graph))
     graph = reduce_global_pools(graph)
+    if across_layers and shares_sums(target):
+        graph = shorten_excitations(graph)
     graph = stack_evenly(lower(use_winograd(graph) if winograd else graph))
     return reduce_by_lines(graph) if target.cpu else forward_new_entries(graph)

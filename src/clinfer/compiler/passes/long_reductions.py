@@ -23,10 +23,14 @@ def reduce_by_lines(graph: Graph) -> Graph:
 def _replace(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | None:
     if node.op != "reduce" or node.dtype != np.float32 or len(node.attrs["axes"]) < 2:
         return None
-    x, (*outer, inner), combiner = new[node.inputs[0]], node.attrs["axes"], node.attrs["combiner"]
+    x, inner = new[node.inputs[0]], node.attrs["axes"][-1]
     if inner != x.rank - 2 or x.shape[-1] == 1 or typical(x.shape[inner]) < SHORTEST_LINE:
         return None
-    if typical(x.size) < LEAST_ELEMENTS:
-        return None
+    return by_lines(b, x, node) if typical(x.size) >= LEAST_ELEMENTS else None
+
+
+def by_lines(b: Builder, x: Tensor, reduction: Tensor) -> Tensor:
+    """The same reduction of `x`, with its last axis first."""
+    (*outer, inner), combiner = reduction.attrs["axes"], reduction.attrs["combiner"]
     lines = b.node("reduce", [x], combiner=combiner, axes=(inner,))
     return b.node("reduce", [lines], combiner=combiner, axes=tuple(outer))

@@ -57,9 +57,19 @@ def _passes_values_on(node: Tensor) -> bool:
     return bool(node.inputs) and OPERATORS[node.op].kind in (Kind.ELEMENTWISE, Kind.MOVEMENT)
 
 
+def _is_product(node: Tensor) -> bool:
+    """Whether it is a product by a matrix of weights, written as a sum."""
+    if node.attrs.get("combiner") != "sum" or node.attrs.get("axes") != (1,) or node.inputs[0].op != "mul":
+        return False
+    x, weights = node.inputs[0].inputs
+    return node.rank == 3 and weights.constant is not None and x.shape[2] == 1 and 1 not in weights.shape[1:]
+
+
 def _may_be_large(node: Tensor, large: set[Tensor], fits: Callable[[Constant], bool]) -> bool:
     if node.constant is not None:
         return bool(node.size) and not fits(node.constant)
+    if _is_product(node):
+        return False
     computed = [each for each in node.inputs if each.constant is None]
     if node.op in _GROWING or node.attrs.get("combiner") in ("sum", "prod") or node.attrs.get("parts", 1) > 1:
         return True

@@ -10,6 +10,7 @@ from clinfer.graph.operators.reduction import identity
 from clinfer.kernels.arithmetic import COMBINING
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, unflatten, variable, vector
+from clinfer.kernels.inner_sums import inner_sums, local_bytes, write_inner_sums
 from clinfer.kernels.loops import items_wanted
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.scope import Scope
@@ -92,6 +93,8 @@ class Reduction(Schedule):
             vectors = count if rows.along else count // lanes
             items = items_wanted(rows.count, target.compute_units, 8)
             return cls(lanes, 1, 1, max(vectors // items, 8192 // length, 1))
+        if inner_sums(computation):
+            return cls._after_inner_sums(computation, target, lanes)
         most = min(target.max_group_size, 256)
         if not target.fast_local_memory:
             if target.mobile.registers < 64 and _looks_up_and_divides(computation) and not target.fused_multiply_add:
@@ -115,6 +118,17 @@ class Reduction(Schedule):
         team = power_of_two_within(min(length // 4, 1024 * target.compute_units * lanes // count), 1, most // 8 or 1)
         return cls(lanes, team, max(min(128, most) // team, min(8, most // team)), 1)
 
+    @classmethod
+    def _after_inner_sums(cls, computation: Computation, target: Target, lanes: int) -> Self:
+        """Each work-group repeats those, so there are large ones, and no more than can run at once."""
+        batch, _, columns = map(typical, computation.main.shape)
+        sizes = powers_of_two(1, min(target.max_group_size, 512))[::-1]
+        items = next(each for each in sizes if cls(lanes, each, 1, 1).fits(computation, target))
+        teams = powers_of_two(1, max(min(items // 4, _Rows(computation).length // 4), 1))[::-1]
+        few = (each for each in teams if batch * blocks(columns // lanes, items // each) <= target.compute_units)
+        team = next(few, 1)
+        return cls(lanes, team, items // team, 1)
+
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         lanes = powers_of_two(1, 16 if target.cpu else target.lanes)
         if target.cpu:
@@ -123,8 +137,9 @@ class Reduction(Schedule):
 
     def fits(self, computation: Computation, target: Target) -> bool:
         rows, items = _Rows(computation), self.team * self.teams
-        totals = sum(BYTES[COMPUTED_AS[step.dtype]] for step in computation.steps if step.op == "reduce")
         whole = rows.along and is_fixed(rows.length) and divides(self.lanes, rows.length)
+        inner = local_bytes(computation, items)
+        totals = sum(BYTES[COMPUTED_AS[x.dtype]] for x in computation.steps if x.op == "reduce" and x.member)
         return (
             self.lanes in (1, 2, 4, 8, 16)
             and (not self.held or (whole and 0 < rows.length <= MOST_HELD * self.team and not target.cpu))
@@ -132,7 +147,8 @@ class Reduction(Schedule):
             and (self.team == 1 or self.run == 1)
             and (self.teams == 1 or self.teams * self.run <= MOST_OVERHANG)
             and items <= target.max_group_size
-            and (self.team == 1 or items * totals * (1 if rows.along else self.lanes) <= target.local_memory)
+            and (self.team > 1) * items * totals * (1 if rows.along else self.lanes) + inner <= target.local_memory
+            and (self.run == 1 or not inner)
         )
 
     def write(self, kernel: KernelWriter) -> KernelCode:
@@ -156,8 +172,9 @@ class _ReductionKernel:
 
     def write(self) -> KernelCode:
         team, teams, run = self.schedule.team, self.schedule.teams, self.schedule.run
+        before, wanted, groups = self._deal()
         for number, step in enumerate(self.steps):
-            if step.op == "reduce":
+            if step.op == "reduce" and step.member:
                 self._reduce(number)
             elif step.member and self._per_row(number):
                 self._settle(self.outer, ZERO)
@@ -168,13 +185,12 @@ class _ReductionKernel:
         stores = f"if (member == 0) {{\n{once}\n}}" if once.lines else ""
         if not all(self._per_row(number) for number, _ in self.kernel.computation.outputs):
             stores += "\n" + self._over_row(lambda scope, _: scope.write_outputs(lambda each: not self._per_row(each)))
-        member, which = (
-            (f"item % {team}", f"item / {team}") if self.rows.along else (f"item / {teams}", f"item % {teams}")
-        )
+        member = f"item % {team}" if self.rows.along else f"item / {teams}"
         body = f"""
             const int item = get_local_id(0), member = {member};
+            {before}
             for (int turn = 0; turn < {run}; turn++) {{
-                const int wanted = (get_group_id(0) * {teams} + {which}) * {run} + turn;
+                const int wanted = {wanted};
                 {_SPARE_TEAMS if team > 1 else f"if (wanted >= {self.count}) return;"}
                 const int row = wanted < {self.count} ? wanted : {self.count - 1};
                 {self.outer}
@@ -182,7 +198,21 @@ class _ReductionKernel:
                     {stores}
                 }}
             }}"""
-        return self.kernel.finish(body, blocks(self.count, teams * run), team * teams)
+        return self.kernel.finish(body, groups, team * teams)
+
+    def _deal(self) -> tuple[str, str, int]:
+        """What comes before the rows, a team's row in each turn, and the count of work-groups."""
+        team, teams, run = self.schedule.team, self.schedule.teams, self.schedule.run
+        which = f"item / {team}" if self.rows.along else f"item % {teams}"
+        if not inner_sums(self.kernel.computation):
+            return "", f"(get_group_id(0) * {teams} + {which}) * {run} + turn", blocks(self.count, teams * run)
+        batch, _, columns = self.kernel.computation.main.shape
+        each = columns // self.row_lanes
+        parts = blocks(each, teams)
+        before = f"""
+            const int group = get_group_id(0), image = group / {parts}, own = group % {parts} * {teams} + {which};
+            {write_inner_sums(self.outer, variable("image", batch), team * teams)}"""
+        return before, f"own < {each} ? image * {each} + own : {self.count}", batch * parts
 
     def _per_row(self, number: int) -> bool:
         return self.steps[number].size == self.rows.count

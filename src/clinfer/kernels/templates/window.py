@@ -5,20 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from clinfer.kernels import window_tails
 from clinfer.kernels.arithmetic import COMBINING
 from clinfer.kernels.computation import Computation, Step
 from clinfer.kernels.hoisting import kept_loop
 from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, unflatten, variable, vector
 from clinfer.kernels.loops import items_wanted, unrolled
 from clinfer.kernels.prefetch import is_far, per_line, prefetch
-from clinfer.kernels.schedule import Schedule, powers_of_two
+from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, divides, is_fixed, product, typical, widest
 from clinfer.kernels.templates.map import MOST_OVERHANG
 from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.texels import can_sample
 from clinfer.kernels.values import Value
-from clinfer.kernels.writer import KernelCode, KernelWriter
+from clinfer.kernels.writer import WARP, KernelCode, KernelWriter
 from clinfer.targets.target import Target
 
 UNROLLED_TAPS = 11
@@ -55,6 +56,12 @@ def _lanes(computation: Computation, target: Target, most: int) -> int:
     return widest(channels, most)
 
 
+def _holding(team: int, target: Target) -> int:
+    """A work-group of whole warps in which teams of that size leave the fewest work-items idle."""
+    sizes = [each for each in range(64, min(target.max_group_size, 256) + 1, WARP) if each >= team]
+    return min(sizes, key=lambda size: size % team / size, default=team)
+
+
 @dataclass(frozen=True)
 class Window(Schedule):
     """The schedule of a depthwise convolution or a pool.
@@ -62,7 +69,7 @@ class Window(Schedule):
     A tile is `pixels` neighbours along the last spatial axis, which share their loads, by `lanes` channels.
 
     On a CPU a work-item takes `run` whole lines of tiles. Elsewhere it takes one tile. With `sampled`, the input comes
-    through the texture cache.
+    through the texture cache. On a GPU, reductions of the result may follow (`window_tails.py`).
     """
 
     name = "window"
@@ -86,7 +93,12 @@ class Window(Schedule):
         if not target.cpu:
             tiles = math.prod(outer) * width * channels // lanes
             pixels = 4 if tiles > 8192 * target.compute_units else 2 if tiles > 1024 * target.compute_units else 1
-            return cls(lanes, min(pixels, width), 1, min(128, target.max_group_size))
+            group = min(128, target.max_group_size)
+            if window_tails.reduces_channels(computation):
+                group = _holding(channels // lanes, target)
+            elif window_tails.reductions(computation):  # So that a team has a line in one turn.
+                pixels = max(pixels, power_of_two_within(blocks(width, max(group // 4, 1)), 1, 4))
+            return cls(lanes, min(pixels, width), 1, group)
         pixels = min((7, 4, 6, 5, 3, 2), key=lambda count: (width + -width % count) * (1 + 1 / count))
         run = math.prod(outer) // items_wanted(product(computation.main.shape[:-2]), target.compute_units, 4)
         return cls(lanes, min(pixels, width), max(run, 4096 // (width * channels), 1), 1)
@@ -120,6 +132,11 @@ class Window(Schedule):
     def fits(self, computation: Computation, target: Target) -> bool:
         if self.sampled and not (can_sample(computation, target) and _lanes(computation, target, self.lanes) == 4):
             return False
+        lanes = _lanes(computation, target, self.lanes)
+        if window_tails.local_bytes(computation, lanes, self.pixels, self.group) > target.local_memory:
+            return False
+        if window_tails.reduces_channels(computation) and computation.main.shape[-1] // lanes > self.group:
+            return False
         small = self.pixels <= 16 and self.run * self.group <= MOST_OVERHANG
         return small and self.lanes in (1, 2, 4, 8, 16) and self.group <= target.max_group_size
 
@@ -130,6 +147,9 @@ class Window(Schedule):
         first = variable("tile", tiles) * self.pixels
         if self.sampled:
             kernel.sample()
+        if window_tails.reductions(kernel.computation):
+            sums, total, _ = _sums(kernel, lanes, first, self.pixels)
+            return window_tails.ReducingWindow(kernel, lanes, self.pixels, self.group, sums, total.scalar).write()
         if kernel.target.cpu:
             # With few pixels, threads keep to the channels that they had in the product before.
             pixels = lines * width
@@ -220,6 +240,21 @@ def _prefetch_next(kernel: KernelWriter, lanes: int, corner: Position, pixels: i
 
 def _tile(kernel: KernelWriter, lanes: int, first: Index, pixels: int, clear: bool = False) -> str:
     """So many pixels from `first` on. If `clear`, they and their windows are known to lie inside the line."""
+    sums, total, position = _sums(kernel, lanes, first, pixels, clear)
+    return f"""
+        {sums}
+        #pragma unroll
+        for (int pixel = 0; pixel < {pixels}; pixel++) {{
+            if ({1 if clear else f"{position[-2]} < {kernel.computation.main.shape[-2]}"}) {{
+                {kernel.scope(lanes).finish(position, total)}
+            }}
+        }}"""
+
+
+def _sums(
+    kernel: KernelWriter, lanes: int, first: Index, pixels: int, clear: bool = False
+) -> tuple[str, Value, Position]:
+    """The statements that fill `totals`, and the value and position of the one that `pixel` counts."""
     step, operands = kernel.computation.main, kernel.computation.operands
     *outer, width, channels = step.shape
     pooling = step.op == "pool"
@@ -275,14 +310,9 @@ def _tile(kernel: KernelWriter, lanes: int, first: Index, pixels: int, clear: bo
         start = f";\n{unrolled('pixel', pixels)} totals[pixel] = {padding};"
     if not kernel.target.fast_local_memory:
         loop = kept_loop("pass", passes, f"{line}\n{taps}")
-    return f"""
+    sums = f"""
         {outside}
         {_prefetch_next(kernel, lanes, (image, *place, first + pixels), pixels) if kernel.target.cpu else ""}
         {total.type} totals[{pixels}]{start}
-        {loop}
-        #pragma unroll
-        for (int pixel = 0; pixel < {pixels}; pixel++) {{
-            if ({1 if clear else f"{at} < {width}"}) {{
-                {kernel.scope(lanes).finish((image, *place, at, channel), total)}
-            }}
-        }}"""
+        {loop}"""
+    return sums, total, (image, *place, at, channel)

@@ -1,0 +1,44 @@
+"""Which reductions a depthwise convolution or a pool makes in its own kernel on a GPU (`kernels/window_tails.py`)."""
+
+from clinfer.graph import Tensor
+from clinfer.graph.dims import is_symbolic, typical
+from clinfer.graph.operators import OPERATORS, Kind
+from clinfer.kernels.sizes import widest
+from clinfer.targets.target import Target
+
+LONGEST_SUMMED_LINE = 256
+"""In pixels, which one work-group shares. 0 leaves the sums of lines to other kernels."""
+MOST_NORMALISED_CHANNELS = 1024
+"""Of a pixel, which one work-group holds. 0 leaves norms to other kernels."""
+_LONGEST_ACTIVATION = 12
+
+
+def shares_sums(target: Target) -> bool:
+    """Whether work-items gain by making a sum together, in local memory."""
+    return target.fast_local_memory and not target.cpu
+
+
+def is_window(node: Tensor) -> bool:
+    return node.op == "pool" or (node.op == "conv" and node.attrs["groups"] > 1 and node.inputs[1].shape[-2] == 1)
+
+
+def sums_lines_of_window(x: Tensor) -> bool:
+    """Whether it is the result of a window, or of the arithmetic after one, that can sum its lines."""
+    for _ in range(_LONGEST_ACTIVATION):
+        if not x.inputs or OPERATORS[x.op].kind is not Kind.ELEMENTWISE:
+            break
+        x = max(x.inputs, key=lambda each: typical(each.size))
+    return is_window(x) and typical(x.shape[-2]) <= LONGEST_SUMMED_LINE
+
+
+def joins_window(reduction: Tensor, window: Tensor, target: Target) -> bool:
+    """The reduction is of a tensor whose elements are at hand where the window's are."""
+    if not shares_sums(target) or not is_window(window) or reduction.dtype != "float32":
+        return False
+    *_, width, channels = window.shape
+    if reduction.attrs["axes"] == (window.rank - 2,):
+        return width != 1 and typical(width) <= LONGEST_SUMMED_LINE
+    if reduction.attrs["axes"] != (window.rank - 1,) or is_symbolic(channels):
+        return False
+    items = channels // widest(channels, target.lanes)
+    return 1 < channels <= MOST_NORMALISED_CHANNELS and items <= min(target.max_group_size, 256)

@@ -1,0 +1,78 @@
+"""Small layers that a GPU makes inside a neighbour's kernel: squeeze-and-excite, and norms after a window."""
+
+import pytest
+from core.harness import TARGETS, Configuration, GraphBuilder, compiler_for, matrix
+from core.test_in_place import conv
+from core.test_persistent_plans import HOPPER
+
+from clinfer.diagnosis.fixture import wandering
+from clinfer.diagnosis.free_extents import FreeCase
+from clinfer.graph import compose
+
+WITH_TEAMS = [Configuration("desktop"), Configuration("desktop", "fused", "fp16"), Configuration("nvidia")]
+
+
+def depthwise(b, x, size=3, stride=1):
+    weights, pads = b.weights(size, size, 1, x.shape[-1]), [(size // 2, size // 2)] * 2
+    return b.add(b.conv(x, weights, (stride, stride), (1, 1), pads, x.shape[-1]), b.weights(x.shape[-1]))
+
+
+def gated(b, x, hidden=6):
+    squeezed = b.matmul(compose.mean(b, x, [1, 2], keep=False), b.weights(x.shape[-1], hidden))
+    gate = b.matmul(b.mul(squeezed, b.apply("sigmoid", squeezed)), b.weights(hidden, x.shape[-1]))
+    return b.mul(x, b.reshape(b.apply("sigmoid", gate), (x.shape[0], 1, 1, x.shape[-1])))
+
+
+def excited(b, x):
+    return conv(b, gated(b, compose.relu(b, depthwise(b, x))), 40)
+
+
+def normalised(b, x):
+    y = depthwise(b, x, stride=2)
+    return [b.mul(compose.standardize(b, y, [-1], 1e-3), b.weights(x.shape[-1])), compose.mean(b, y, [-1])]
+
+
+def pooled_softmax(b, x):
+    return b.add(b.softmax(b.pool(x, "max", (3, 3), (1, 1), (1, 1), [(1, 1)] * 2), -1), x)
+
+
+def anchors(block, shape, target=HOPPER):
+    b = GraphBuilder()
+    return [each.anchor.op for each in compiler_for(target).partition(b.graph(block(b, b.floats(*shape)))).groups]
+
+
+def test_squeeze_and_excite_is_one_kernel_between_its_convolutions():
+    assert anchors(excited, (2, 56, 56, 96)) == ["conv", "reduce", "conv"]
+    assert anchors(excited, (2, 7, 7, 96), TARGETS[0]) == ["conv", "reduce", "matmul", "matmul", "conv"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "hidden", "sums"), [((1, 7, 7, 64), 16, 1), ((1, 56, 56, 64), 16, 2), ((1, 4, 4, 960), 240, 2)]
+)
+def test_only_little_work_is_repeated(shape, hidden, sums):
+    assert anchors(lambda b, x: gated(b, x, hidden), shape) == ["reduce"] * sums + ["mul"]
+
+
+def test_a_norm_joins_the_window_before_it():
+    assert anchors(normalised, (1, 14, 14, 384)) == ["conv"]
+    assert "reduce" in anchors(normalised, (1, 14, 14, 2048))
+    assert "reduce" in anchors(normalised, (1, 14, 14, 384), TARGETS[2])
+
+
+def check(fixture, block, channels, choose=None):
+    free = FreeCase(lambda n: lambda b: block(b, b.floats(n(), n(), n(), channels)), fixture.half)
+    fixture.check_shapes(free, [(2, 4, 4), (3, 5, 2), (1, 2, 75)], choose=choose)
+
+
+@matrix({"both": lambda b, x: normalised(b, gated(b, depthwise(b, x)))}, WITH_TEAMS, quick=1, slow=1)
+def test_changing_shapes(fixture, case):
+    check(fixture, case, 20)
+
+
+BLOCKS = (excited, normalised, pooled_softmax)
+
+
+@matrix({f"{each.__name__}-{n}": (each, n) for each in BLOCKS for n in (7, 72, 200)}, WITH_TEAMS, quick=0, slow=1)
+def test_other_schedules(fixture, case):
+    block, channels = case
+    check(fixture, block, channels, wandering(channels))
