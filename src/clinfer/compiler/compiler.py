@@ -89,7 +89,7 @@ class Compiler:
     def compile(self, entry: EntryPoint, values: Mapping[str, Any], tune: Tune | None = None) -> Compilation:
         """For these values, and for all others that pass the guards. The arrays among them must be on the host."""
         self.last_failure = None
-        tracer = Tracer(entry, values, self.options.ranges, symbolic=self.target is not None)
+        tracer = self._tracer(entry, values, symbolic=self.target is not None)
         with tracer.guards.active():
             try:
                 traced = self._trace(tracer)
@@ -103,7 +103,7 @@ class Compiler:
             if traced:
                 return self._finish(tracer, *traced, tune)
         # With plain numbers, either the formulas were what failed, or the error can name the sizes.
-        fixed = Tracer(entry, values, self.options.ranges, symbolic=False)
+        fixed = self._tracer(entry, values, symbolic=False)
         with fixed.guards.active():
             traced = self._trace(fixed)
             assert traced
@@ -116,12 +116,15 @@ class Compiler:
         self, entry: EntryPoint, values: Mapping[str, Any], symbolic: bool
     ) -> tuple[HostFunction | None, tuple[Part | None, ...]]:
         """The host step of an executable that holds for these values, and its rest and bodies, by tracing alone."""
-        tracer = Tracer(entry, values, self.options.ranges, symbolic)
+        tracer = self._tracer(entry, values, symbolic)
         with tracer.guards.active():
             stage = tracer.trace()
         assert stage
         tracer.forget_values()
         return self._host_step(tracer, stage), (stage.rest, *stage.host_bodies)
+
+    def _tracer(self, entry: EntryPoint, values: Mapping[str, Any], symbolic: bool) -> Tracer:
+        return Tracer(entry, values, self.options.ranges, symbolic, bool(self.target and self.target.warp_groups))
 
     def _trace(self, tracer: Tracer) -> tuple[Stage, Partition | None] | None:
         stage = tracer.trace()

@@ -25,6 +25,7 @@ from clinfer.compiler.passes.precision import beyond_half, fits_half, halvable
 from clinfer.compiler.passes.shared_layout import share_layouts
 from clinfer.compiler.passes.split_longs import split_longs
 from clinfer.compiler.passes.split_weights import split_weights
+from clinfer.compiler.passes.stems import regroup_stems
 from clinfer.compiler.passes.zero_points import move_zero_points
 from clinfer.compiler.support import refusal
 from clinfer.graph import Constant, DType, Graph, Tensor
@@ -83,6 +84,8 @@ def lowered(graph: Graph, options: Options, target: Target) -> Graph:
         graph = move_zero_points(graph)
     elif target.integer_dot:
         graph = move_zero_points(graph, target.integer_dot_left, fills=True)
+    if target.warp_groups and across_layers:
+        graph = regroup_stems(graph, options.half)
     return split_weights(graph, min(target.max_weights, target.max_allocation))
 
 

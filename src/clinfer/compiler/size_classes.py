@@ -28,6 +28,8 @@ class SizeClass(NamedTuple):
 
 _BATCHES = (SizeClass(1, 1, 1), SizeClass(8, 4, 1), SizeClass(64, 32, 1), SizeClass(math.inf, 256, 1))
 _SEQUENCES = (SizeClass(1, 1, 1), SizeClass(48, 1, 24), SizeClass(384, 2, 96), SizeClass(math.inf, 8, 128))
+_WIDE_SEQUENCES = (SizeClass(1, 1, 1), SizeClass(256, 1, 128), SizeClass(1536, 2, 256), SizeClass(math.inf, 16, 256))
+"""A large GPU takes no longer over 128 tokens than over 24, and is not full before some thousands."""
 _PICTURES = (
     SizeClass(1, 1, 1),
     SizeClass(128**2, 1, 96**2),
@@ -44,11 +46,16 @@ def is_batch(name: str, axis: int, rank: int) -> bool:
 
 
 def size_class(
-    batch: Sequence[int], others: Sequence[int], typical_length: int | None = None, cache: CacheState = None
+    batch: Sequence[int],
+    others: Sequence[int],
+    typical_length: int | None = None,
+    cache: CacheState = None,
+    wide: bool = False,
 ) -> SizeClass:
     """From the free extents of a model's first input. Given formulas, it records the class's bounds as guards.
 
     An empty cache is compiled apart, and comes once in a sequence. So it has one class, and a filled one has three.
+    `wide` is for a GPU whose products take 64 rows at a time, on each of a hundred compute units.
     """
     if len(others) == 1 and not typical_length and others[0] > LONG:
         return _SIGNAL
@@ -57,6 +64,8 @@ def size_class(
         classes = _SEQUENCES[0], SizeClass(math.inf, 1, typical_length)
     elif cache:
         classes = *classes[:2], classes[2]._replace(most=math.inf)
+    elif wide and classes is _SEQUENCES:
+        classes = _WIDE_SEQUENCES
     if cache == "empty":
         return classes[-1]
     volume = math.prod([*batch, *others])

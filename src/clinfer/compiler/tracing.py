@@ -13,6 +13,7 @@ from clinfer.compiler.size_classes import (
     OTHER_TYPICAL,
     TYPICAL_FRAME,
     CacheState,
+    SizeClass,
     is_batch,
     size_class,
     typical_extents,
@@ -33,10 +34,16 @@ class Tracer:
     """One stage at one set of values. Unless `symbolic`, every extent is fixed at its present value."""
 
     def __init__(
-        self, entry: EntryPoint, values: Mapping[str, Any], ranges: Mapping[str, tuple[int, int]], symbolic: bool
+        self,
+        entry: EntryPoint,
+        values: Mapping[str, Any],
+        ranges: Mapping[str, tuple[int, int]],
+        symbolic: bool,
+        wide: bool = False,
     ) -> None:
         self.guards = Guards()
         self.entry, self._ranges, self.symbolic = entry, ranges, symbolic
+        self._wide = wide
         self._values = {name: values[name] for name in entry.needs if name in values}
         self._names: dict[Dim, str] = {}
         self._named: dict[str, Dim] = {}
@@ -87,7 +94,10 @@ class Tracer:
             pairs = enumerate(zip(self._expected(name), self._values[name].shape, strict=True))
             self._shapes[name] = tuple(self._size(name, axis, wanted, extent) for axis, (wanted, extent) in pairs)
         if leader is not None:
-            size_class(*self._split(leader, self._shapes[leader]), self.entry.typical_length, self._cache_state())
+            self._class_of(*self._split(leader, self._shapes[leader]))
+
+    def _class_of(self, batch: list[int], others: list[int]) -> SizeClass:
+        return size_class(batch, others, self.entry.typical_length, self._cache_state(), self._wide)
 
     def _cache_state(self) -> CacheState:
         """An extent of 0 is never free, so the signature holds all that this depends on."""
@@ -112,7 +122,7 @@ class Tracer:
         leader = next((name for name in arrays if self._free_axes(name)), None)
         if leader is not None:
             batch, others = self._split(leader, self._values[leader].shape)
-            chosen = size_class(batch, others, self.entry.typical_length, self._cache_state())
+            chosen = self._class_of(batch, others)
             of_batch, of_others = typical_extents(chosen, len(batch), len(others))
             for axis, counts_batch in self._free_axes(leader).items():
                 self._leading[leader, axis] = 0 if chosen.most == 1 else of_batch if counts_batch else of_others

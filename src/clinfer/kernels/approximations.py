@@ -18,14 +18,19 @@ def _instruction(name: str, instruction: str) -> str:
         }}"""
 
 
+def _of_two(name: str, instruction: str) -> str:
+    return f"""
+        static inline float {name}(float a, float b) {{
+            __asm__("{instruction} %0, %0, %1;" : "+f"(a) : "f"(b));
+            return a;
+        }}"""
+
+
+_OF_TWO = {"div": "div.full.f32", "max": "max.NaN.f32", "min": "min.NaN.f32"}
 FUNCTIONS = {
     "quick_exp2": _instruction("quick_exp2", "ex2.approx.ftz.f32"),
     "quick_reciprocal": _instruction("quick_reciprocal", "rcp.approx.ftz.f32"),
-    "quick_div": """
-        static inline float quick_div(float a, float b) {
-            __asm__("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-            return a;
-        }""",
+    **{f"quick_{op}": _of_two(f"quick_{op}", instruction) for op, instruction in _OF_TWO.items()},
     "quick_sigmoid": """
         static inline float quick_sigmoid(float x) {
             return quick_reciprocal(1.0f + quick_exp2(x * -1.442695f));
@@ -41,7 +46,7 @@ FUNCTIONS = {
             return copysign(1.0f - quick_exp2(((high * z - 0.91850936f) * z - 1.627889f) * z), x);
         }""",
 }
-OPERATORS = ("div", "sigmoid", "tanh", "erf")
+OPERATORS = (*_OF_TWO, "sigmoid", "tanh", "erf")
 
 
 def tolerates_approximations(computation: Computation) -> bool:
@@ -53,7 +58,7 @@ def tolerates_approximations(computation: Computation) -> bool:
 def approximated(op: str, a: Value, b: Value) -> Value:
     a, b = (each._replace(text=f"({each})") for each in (a, b))
     calls = (
-        f"quick_{op}({x}, {y})" if op == "div" else f"quick_{op}({x})"
+        f"quick_{op}({x}, {y})" if op in _OF_TWO else f"quick_{op}({x})"
         for x, y in zip(*map(lanes_of, (a, b)), strict=True)
     )
     return Value(f"({a.type})({', '.join(calls)})", a.scalar, a.lanes)

@@ -26,13 +26,6 @@ def _function(head: str, assembly: str, operands: str = "", comment: str = "") -
 
 
 HOPPER_FUNCTIONS = {
-    "warp_group_of": """
-        // Through a shuffle, which tells the compiler that a warp's threads agree.
-        static inline int warp_group_of(int item) {
-            int group;
-            __asm__ volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(group) : "r"(item / 128));
-            return group;
-        }""",
     "mbarrier_init": _function(
         "mbarrier_init(uint at, int count)", "mbarrier.init.shared::cta.b64 [%0], %1;", '"r"(at), "r"(count)'
     ),

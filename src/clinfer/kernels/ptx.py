@@ -35,6 +35,12 @@ def _early_load(words: int) -> str:
 
 PTX_FUNCTIONS = {
     **{f"early_load{words}": _early_load(words) for words in (1, 2, 4, 8)},
+    "warp_uniform": """
+        // A value that a warp's threads agree on. The compiler then knows so, and keeps what follows from it once.
+        static inline int warp_uniform(int value) {
+            __asm__ volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+            return value;
+        }""",
     "two_halves": """
         static inline uint two_halves(float low, float high) {
             uint both;

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from clinfer.kernels.copies import locate
-from clinfer.kernels.hopper import ALIGNMENT, WARP_GROUP, set_registers, swizzled
+from clinfer.kernels.hopper import ALIGNMENT, set_registers, swizzled
 from clinfer.kernels.index import ZERO, Index, variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import Size, is_fixed
 from clinfer.kernels.values import BYTES, Memory, Value
-from clinfer.kernels.writer import BARRIER, COPIES_UNDER_WAY, KernelCode, KernelWriter
+from clinfer.kernels.writer import BARRIER, COPIES_UNDER_WAY, WARP, KernelCode, KernelWriter
 
 MOST_STAGES = 16
 OWN_BYTES = ALIGNMENT + 512
@@ -151,35 +151,49 @@ class Pipeline(NamedTuple):
         return min(self.tiles, kernel.target.compute_units) if is_fixed(self.tiles) else kernel.target.compute_units
 
     def write(self, kernel: KernelWriter, ahead: str, feeding: str, multiplying: str) -> KernelCode:
-        """`ahead` is done first, and needs no other kernel's results. The other two are done for each tile."""
-        end, barriers = self.rings[-1].end, sum(2 * each.stages for each in self.rings)
+        """`ahead` is done first for each `slot` of the last ring, by one work-item, and needs no other kernel's
+        results. The other two are done for each tile."""
+        end, groups, warps = self.rings[-1].end, self.groups(kernel), 4 * (self.feeders + self.multipliers)
         kernel.share("uint", "shared", (end + OWN_BYTES) // 16, lanes=4)
-        arrivals = "".join(f"item < {x.first_barrier + 2 * x.stages} ? {x.arrivals} : " for x in self.rings)
         places = ", ".join(f"{each.name}_slot = 0, {each.name}_phase = 0" for each in self.rings)
-        loop = f"#pragma unroll 1\nfor (int tile = group; tile < {self.tiles}; tile += {self.groups(kernel)})"
+        loop = f"#pragma unroll 1\nfor (uint tile = group; tile < {self.tiles}; tile += {groups}) {{"
+        loop = "{\nconst uint tile = group;" if self.tiles == groups else loop
+
+        def each_slot(ring: Ring, statements: str) -> str:
+            """A warp's threads would take turns at these instructions, so each slot has a warp."""
+            head = f"#pragma unroll 1\nfor (uint slot = warp_number; slot < {ring.stages}; slot += {warps})"
+            return f"{head} if (item % 32 == 0) {{\n{statements}\n}}\n"
+
+        opening = closing = ""
+        for ring in self.rings:
+            full, first = ring.full("slot"), f"proxy_fence();\n{ahead}" * (ring is self.rings[-1] and bool(ahead))
+            counts = f"mbarrier_init({full}, {ring.arrivals});\nmbarrier_init({full} + 8, {4 * self.multipliers});"
+            opening += each_slot(ring, f"{counts}\n{first}")
+            closing += each_slot(ring, f"mbarrier_inval({full});\nmbarrier_inval({full} + 8);")
         # The next link of a chain uses this memory for something else.
-        closing = f"{BARRIER}\nif (item < {barriers}) mbarrier_inval(barriers + 8 * item);"
+        closing = f"{BARRIER}\n{closing}" * (not self.shares_registers)
         body = f"""
-            const int item = get_local_id(0), group = get_group_id(0), own = warp_group_of(item) - {self.feeders};
-            __local uchar* const rings = (__local uchar*)shared + (-(uint)(size_t)shared & {ALIGNMENT - 1});
-            const uint address = (uint)(size_t)rings, barriers = address + {end};
-            int {places}, taken = 0;
-            if (item < {barriers}) mbarrier_init(barriers + 8 * item, item % 2 ? {4 * self.multipliers} : {arrivals}0);
-            proxy_fence();
+            const int item = get_local_id(0);
+            const uint group = get_group_id(0), warp_number = warp_uniform(item / 32);
+            const int own = warp_number / 4 - {self.feeders};
+            const uint address = warp_uniform((uint)(size_t)shared + {ALIGNMENT - 1} & -{ALIGNMENT});
+            const uint barriers = address + {end};
+            __local uchar* const rings = (__local uchar*)(size_t)address;
+            uint {places}, taken = 0;
+            {opening}
             {BARRIER}
-            {ahead}
             {COPIES_UNDER_WAY}
             if (own < 0) {{
                 {set_registers(FEEDER_REGISTERS, more=False) * self.shares_registers}
-                {loop} {{
+                {loop}
                     {feeding}
                 }}
                 __asm__ volatile("cp.async.wait_all;" ::: "memory");
             }} else {{
                 {set_registers(MULTIPLIER_REGISTERS, more=True) * self.shares_registers}
-                {loop} {{
+                {loop}
                     {multiplying}
                 }}
             }}
-            {closing * (not self.shares_registers)}"""
-        return kernel.finish(body, self.groups(kernel), WARP_GROUP * (self.feeders + self.multipliers))
+            {closing}"""
+        return kernel.finish(body, groups, WARP * warps)

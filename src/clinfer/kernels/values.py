@@ -117,6 +117,8 @@ class Memory(NamedTuple):
             return Value(place, self.stored, lanes)
         if as_stored and lanes > 1:
             return Value(f"as_half{lanes}({place})", "half", lanes)
+        if lanes == 8 and aligned:  # As words, since NVIDIA's compiler cuts eight narrow elements in two accesses.
+            place = f"as_ushort8(*({self.space} const uint4*)({self.pointer(offset)}))"
         text = f"vload_half({offset}, {self.name})" if lanes == 1 else f"widened_float{lanes}({place})"
         return Value(text, "float", lanes)
 
@@ -126,4 +128,6 @@ class Memory(NamedTuple):
             return f"{place} = {value.converted(self.stored)};"
         if value.lanes == 1:
             return f"vstore_half({value}, {offset}, {self.name});"
+        if value.lanes == 8 and aligned:
+            return f"*({self.space} uint4*)({self.pointer(offset)}) = as_uint4(halved_{value.type}({value}));"
         return f"{place} = halved_{value.type}({value});"

@@ -18,7 +18,7 @@ from clinfer.kernels.writer import KernelCode, KernelWriter
 
 SIDE = 8
 """Of a block of pixels."""
-OTHER_REGISTERS = 44
+OTHER_REGISTERS = 40
 """That a multiplier needs beside its sums and its early loads."""
 
 
@@ -113,8 +113,8 @@ class _Writer:
         layout = {"depth_multiple": self.slab * tiling.right.slabs, "together": self.slab, "run": run, "taps": taps}
         product.pack(self.kernel, tiling.right.rows, lanes=max(self.lanes, 2), **layout)
         ahead = f"""
-            if (own == 0 && item % {WARP_GROUP} < {self._ahead} && group < {self.pipeline.tiles}) {{
-                const int step = item % {WARP_GROUP};
+            if (slot < {self._ahead} && group < {self.pipeline.tiles}) {{
+                const int step = slot;
                 {self._place("group")}
                 {self._copy_weights("step")}
             }}"""
@@ -127,8 +127,8 @@ class _Writer:
 
     def _place(self, tile: str) -> str:
         return f"""
-            const int panel = {tile} % {self.panels}, row_group = {tile} / {self.panels} % {self.row_groups};
-            const int batch = {tile} / {self.panels * self.row_groups};"""
+            const int panel = {tile} % {self.panels}, batch = {tile} / {self.panels * self.row_groups};
+            const int row_group = {tile} / {self.panels}{f" % {self.row_groups}" * (self.product.batch != 1)};"""
 
     def _copy_weights(self, slot: str = "") -> str:
         right, product = self.tiling.right, self.product

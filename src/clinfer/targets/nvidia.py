@@ -10,6 +10,7 @@ from clinfer.opencl.quirks.inline_ptx import INLINE_PTX
 from clinfer.opencl.quirks.large_local_memory import LARGE_LOCAL_MEMORY
 from clinfer.opencl.quirks.quirk import Quirk
 from clinfer.opencl.quirks.wgmma import WGMMA
+from clinfer.targets.capabilities import Core
 from clinfer.targets.target import Target
 
 HOPPER_PREFETCH = 16 << 20
@@ -34,9 +35,10 @@ def recognises(device: Device, on: Callable[[Quirk], bool]) -> bool:
 
 
 def adapt(target: Target, device: Device, on: Callable[[Quirk], bool]) -> Target:
+    if on(LARGE_LOCAL_MEMORY):
+        target = replace(target, local_memory=large_local_memory.NBYTES, core=Core(local_memory=225 << 10))
     return replace(
         target,
-        local_memory=large_local_memory.NBYTES if on(LARGE_LOCAL_MEMORY) else target.local_memory,
         warp_groups=on(WGMMA),
         sub_groups=SHUFFLES,
         integer_dot=INTEGER_DOT,

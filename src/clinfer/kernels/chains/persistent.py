@@ -40,6 +40,10 @@ _PLACE = """
         int item;
         __asm__ volatile("mov.u32 %0, %%tid.x;" : "=r"(item));
         return item;
+    }
+
+    static inline int this_warp(void) {
+        return warp_uniform(this_item() >> 5);
     }"""
 
 _PREAMBLE = """
@@ -109,7 +113,7 @@ class PersistentKernel:
     def _teams(self, code: KernelCode) -> int:
         own = 1024 + 4 * WINDOW + 8 * self.most_arguments
         room = (self.target.local_memory - own) // 16 // (local_words(code) or 1)
-        return min(self.ITEMS // code.group_size, MOST_TEAMS, room)
+        return min(self.ITEMS // code.group_size, 1 if MARK in code.source else MOST_TEAMS, room)
 
     def _functions(self, codes: dict[str, KernelCode]) -> list[str]:
         teams = [
@@ -132,16 +136,15 @@ class PersistentKernel:
         operands = ", ".join([*(each.name for each in code.operands), *(f"n{at}" for at in range(len(code.sizes)))])
         waits_itself, stride = WEIGHTS_ONLY_ABOVE in code.body or COPIES_UNDER_WAY in code.body, teams * self.groups
         # In a function that is called, each wgmma would wait for the one before it.
-        inlining = (
-            "static inline __attribute__((always_inline))" if MARK in code.source else "__attribute__((noinline))"
-        )
+        is_inlined = MARK in code.source
+        inlining = "static inline __attribute__((always_inline))" if is_inlined else "__attribute__((noinline))"
         return f"""
             {inlining} int {name}({_parameters(code)}, __global uint* counter, Place* places) {{
-                const uint start = this_item();
-                const int groups = places[start / 32].groups;
-                uint before = places[start / 32].before;
-                int group = start / {size} * {self.groups} + places[start / 32].unit;
-                if (start >= {size * teams}) group = groups;
+                const uint start = this_item(), warp = {"this_warp()" if is_inlined else "start / 32"};
+                const int groups = places[warp].groups;
+                uint before = places[warp].before;
+                int group = warp / {size // 32} * {self.groups} + places[warp].unit;
+                if (warp >= {size // 32 * teams}) group = groups;
                 {"if (group >= groups)" * waits_itself} {_RETURN_IF_STALLED}
                 if (group >= groups) return 0;
                 for (;; before = 0) {{
@@ -149,7 +152,7 @@ class PersistentKernel:
                     const int team = whole / {size} % {teams}, item = whole % {size};
                     __local uint4* const own = pool + team * {local_words(code)};
                     if ({name}_team({operands}, fault, launch, own, counter, before, team, item, group)) return 1;
-                    if ((group += {stride}) >= places[this_item() >> 5].groups) return 0;
+                    if ({int(is_inlined)} || (group += {stride}) >= places[this_item() >> 5].groups) return 0;
                     {f'__asm__ volatile("bar.sync %0, {size};" :: "r"(team + 1) : "memory");' * bool(code.local_arrays)}
                 }}
             }}"""
@@ -177,7 +180,7 @@ class PersistentKernel:
             }}
             while (true) {{
                 const int item = this_item();
-                Place* const own = places + (item >> 5);
+                Place* const own = places + this_warp();
                 const int end = own->end, waits = own->arrives;
                 const uint phase = own->phase;
                 int at = own->next, held = own->held, round = own->round;
@@ -221,7 +224,7 @@ class PersistentKernel:
                         {cases}
                     }}
                 }}
-                if (places[this_item() >> 5].arrives) arrive(counter);
+                if (places[this_warp()].arrives) arrive(counter);
                 {_WARP_BARRIER}
             }}"""
 
@@ -271,7 +274,7 @@ def _call(name: str, link: Link) -> tuple[str, int]:
         address = f"arguments[{place}]" if passed else f"(arena + (size_t)({place}) * {UNIT})"
         pointers.append(f"(__global {each.stored}*){address}")
     arguments = ", ".join([*pointers, *sizes, "fault, number, pool, counter, places"])
-    return f"if ({name}({arguments})) return;", next(cells)
+    return f"if (warp_uniform({name}({arguments}))) return;", next(cells)
 
 
 def _parameters(code: KernelCode) -> str:

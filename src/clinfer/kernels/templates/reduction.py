@@ -258,7 +258,8 @@ class _ReductionKernel:
             return self._over_held(body, needed)
         length, team = self.rows.length, self.schedule.team
         lanes = self.schedule.lanes if self.rows.along else 1
-        whole, loops = length // lanes, []
+        whole, loops, target = length // lanes, [], self.kernel.target
+        overlapping = "#pragma unroll 4\n" * (target.async_copies and not self.rows.along)
         spans = [(lanes, "member", whole)] * (whole != 0)
         spans += [(1, f"{whole * lanes} + member", length)] * (not divides(lanes, length))
         for width, start, stop in spans:
@@ -267,7 +268,7 @@ class _ReductionKernel:
             if self.kept:
                 scope.define(self.kept[0], scope.load(*self._place(scope, self.kept[1])))
             body(scope, position)
-            loops.append(f"for (int at = {start}; at < {stop}; at += {team}) {{\n{scope}\n}}")
+            loops.append(f"{overlapping}for (int at = {start}; at < {stop}; at += {team}) {{\n{scope}\n}}")
         return "\n".join(loops)
 
     def _place(self, scope: Scope, output: int) -> tuple[Memory, Index]:

@@ -22,7 +22,7 @@ from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
 
 WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
-LIGHT_SUMS = 64
+LIGHT_SUMS = 96
 
 
 def warp_group_template(computation: Computation, target: Target) -> "type[WarpGroup] | None":
@@ -153,7 +153,7 @@ class ByteWarpGroup(WarpGroup):
 class Costs(NamedTuple):
     """The estimate's coefficients, in cycles or bytes a cycle. They are fitted to timings on an H100."""
 
-    step: float = 90
+    step: float = 200
     copy: float = 10
     lone_bandwidth: float = 50
     shared_bandwidth: float = 4200
@@ -161,7 +161,7 @@ class Costs(NamedTuple):
     tile: float = 300
     result: float = 5
     operator: float = 1.5
-    launch: float = 3000
+    launch: float = 6000
     overlap: float = 0.15
 
 
@@ -197,7 +197,9 @@ def cycles(schedule: WarpGroup, problem: Problem, units: int, cost: Costs) -> fl
     sums = schedule.rows * schedule.width / 2
     narrow = 8 / math.gcd(schedule.width // 4, 8)
     tail = sums * (multipliers + 0.5) * (cost.result * math.sqrt(narrow) + cost.operator * problem.tail) + cost.tile
-    step = max(multiplying, feeding) + cost.overlap * min(multiplying, feeding)
+    step = max(multiplying, feeding) + cost.overlap * min(multiplying, feeding) * (
+        4 if schedule.stages == 2 < steps else 1
+    )
     # The ring fills during the tail, and during the wait for the last kernel it fills with weights.
     hidden = min(tail, min(schedule.stages, steps) * max(step - multiplying, 0))
     ahead = min(min(schedule.stages, steps) * weights / cost.lone_bandwidth, steps * max(step - multiplying, 0), 1500)
@@ -207,10 +209,12 @@ def cycles(schedule: WarpGroup, problem: Problem, units: int, cost: Costs) -> fl
 
 def space(template: Any, problem: Problem, target: Target) -> Iterator[WarpGroup]:
     """Every schedule worth considering. Each has the most stages that it can use."""
-    steps = [(128, slabs, 0) for slabs in (1, 2, 3, 4) if 128 * (slabs - 1) < problem.depth and problem.depth > 64]
+    steps = [
+        (128, slabs, 0) for slabs in (1, 2, 3, 4, 6, 8) if 128 * (slabs - 1) < problem.depth and problem.depth > 64
+    ]
     steps += [(depth, -(-problem.depth // depth), 0) for depth in (32, 64) if problem.depth <= 5 * depth]
     steps += [(depth, 1, 1) for depth in (32, 64, 128) if problem.window and depth < 2 * max(problem.run, 32)]
-    teams = [(1, 1), (2, 1), (1, 2)]
+    teams = [(1, 1), (2, 1), (1, 2), (3, 1)]
     for rows, width, (down, across), (depth, slabs, patches) in itertools.product((1, 2), WIDTHS, teams, steps):
         wasteful = width * across >= 2 * max(problem.columns, 5) or BLOCK * rows * down >= 4 * max(problem.rows, 17)
         if wasteful or rows > down:
@@ -221,7 +225,7 @@ def space(template: Any, problem: Problem, target: Target) -> Iterator[WarpGroup
         turns = count * -(-tiles // target.compute_units)
         stages = min(room // schedule.tiling(problem.window).right.end, MOST_STAGES, max(turns, 2))
         stages -= stages % count * (count <= stages and turns > stages)
-        schedule = replace(schedule, feeders=1 + schedule.is_light, stages=stages)
+        schedule = replace(schedule, feeders=1 + (schedule.is_light and down < 3), stages=stages)
         if schedule.suits(problem, target):
             yield schedule
 

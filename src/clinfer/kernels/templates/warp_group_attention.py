@@ -25,7 +25,7 @@ from clinfer.targets.target import Target
 KEYS = (32, 48, 64, 80, 96, 112, 128)
 FEWEST_QUERIES = 48
 """With fewer, most of a block would be padding."""
-LIGHT_REGISTERS = 88
+LIGHT_REGISTERS = 80
 
 
 def suits_warp_groups(computation: Computation, target: Target) -> bool:
@@ -82,7 +82,7 @@ class WarpGroupAttention(Schedule):
         products = self.keys * (heads.depth + heads.width) / 32
         softmax = self.keys * (5 + 2 * heads.masked) + heads.width
         step = max(products + softmax + 300, self.down * (max(products, softmax) + 80))
-        return waves * (-(-keys // self.keys) * step + 500) + 2000 * (not self.light)
+        return waves * (-(-keys // self.keys) * step + 500) + 8000 * (not self.light)
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         return {"down": (1, 2, 3), "keys": KEYS, "light": (0, 1), "stages": (2, 3, 4)}

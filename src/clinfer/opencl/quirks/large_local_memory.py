@@ -4,7 +4,7 @@ from functools import partial
 
 from clinfer.opencl.quirks.quirk import Quirk, run_probe
 
-NBYTES = 200 << 10
+NBYTES = 208 << 10
 
 # The array is filled, and each thread reads what another wrote, from its first row to its last.
 _ROWS = NBYTES // (32 * 4)
