@@ -1,4 +1,4 @@
-"""Small layers that a GPU makes inside a neighbour's kernel: squeeze-and-excite, and norms after a window."""
+"""Small layers inside a neighbour's kernel on a GPU: squeeze-and-excite, and norms and products after a window."""
 
 import pytest
 from core.harness import TARGETS, Configuration, GraphBuilder, compiler_for, matrix
@@ -36,6 +36,12 @@ def pooled_softmax(b, x):
     return b.add(b.softmax(b.pool(x, "max", (3, 3), (1, 1), (1, 1), [(1, 1)] * 2), -1), x)
 
 
+def separable(b, x):
+    """The depthwise convolution's result is wanted too."""
+    y = compose.relu(b, depthwise(b, x))
+    return [y, b.add(conv(b, y, x.shape[-1]), x), b.concat([conv(b, depthwise(b, y, 5), 6), conv(b, x, 3)], -1)]
+
+
 def anchors(block, shape, target=HOPPER):
     b = GraphBuilder()
     return [each.anchor.op for each in compiler_for(target).partition(b.graph(block(b, b.floats(*shape)))).groups]
@@ -59,20 +65,34 @@ def test_a_norm_joins_the_window_before_it():
     assert "reduce" in anchors(normalised, (1, 14, 14, 384), TARGETS[2])
 
 
-def check(fixture, block, channels, choose=None):
+@pytest.mark.parametrize(
+    ("shape", "filters", "count"), [((1, 28, 28, 192), 32, 1), ((32, 28, 28, 192), 32, 2), ((1, 7, 7, 960), 160, 2)]
+)
+def test_only_a_small_pointwise_convolution_joins_the_window_before_it(shape, filters, count):
+    assert anchors(lambda b, x: conv(b, depthwise(b, x), filters), shape) == ["conv"] * count
+
+
+def check(fixture, monkeypatch, block, channels, choose=None):
+    """The typical shape of a free case is too large for a product to join a window by itself."""
+    monkeypatch.setattr("clinfer.compiler.window_fusion.MOST_POINTWISE_WORK", 1 << 40)
     free = FreeCase(lambda n: lambda b: block(b, b.floats(n(), n(), n(), channels)), fixture.half)
     fixture.check_shapes(free, [(2, 4, 4), (3, 5, 2), (1, 2, 75)], choose=choose)
 
 
-@matrix({"both": lambda b, x: normalised(b, gated(b, depthwise(b, x)))}, WITH_TEAMS, quick=1, slow=1)
-def test_changing_shapes(fixture, case):
-    check(fixture, case, 20)
+@matrix(
+    {"all": lambda b, x: normalised(b, gated(b, depthwise(b, conv(b, depthwise(b, x), 12))))},
+    WITH_TEAMS,
+    quick=1,
+    slow=1,
+)
+def test_changing_shapes(fixture, monkeypatch, case):
+    check(fixture, monkeypatch, case, 20)
 
 
-BLOCKS = (excited, normalised, pooled_softmax)
+BLOCKS = (excited, normalised, pooled_softmax, separable)
 
 
 @matrix({f"{each.__name__}-{n}": (each, n) for each in BLOCKS for n in (7, 72, 200)}, WITH_TEAMS, quick=0, slow=1)
-def test_other_schedules(fixture, case):
+def test_other_schedules(fixture, monkeypatch, case):
     block, channels = case
-    check(fixture, block, channels, wandering(channels))
+    check(fixture, monkeypatch, block, channels, wandering(channels))

@@ -16,7 +16,7 @@ from clinfer.compiler.passes.stacking import STACKED_PARTS
 from clinfer.compiler.repeated_work import repeated_nodes
 from clinfer.compiler.routes import MOST_PARTS, Route, routes_to
 from clinfer.compiler.row_fusion import RowFusion, plan_rows
-from clinfer.compiler.window_reductions import is_window, joins_window
+from clinfer.compiler.window_fusion import is_window, joins_window
 from clinfer.graph import Graph, Layer, Tensor
 from clinfer.graph.dims import is_symbolic, typical
 from clinfer.graph.operators import OPERATORS, Kind
@@ -110,6 +110,10 @@ def _contraction_limit(node: Tensor) -> int:
     """The cost up to which an operand is computed in its loads."""
     window = node.attrs.get("window") or (node.inputs[1].shape[:-2] if node.op == "conv" else ())
     return 0 if math.prod(window) > 1 else 2 * CHEAP if node.op == "attention" else CHEAP
+
+
+def _combines(node: Tensor) -> bool:
+    return node.op in ("reduce", "conv", "matmul")
 
 
 def _buffers(inputs: Iterable[Tensor]) -> int:
@@ -366,17 +370,19 @@ class _Fusion:
         return order if all(source.shape in shapes for source in inside) else None
 
     def _order_in_window(self, group: Group, node: Tensor, inside: list[Tensor]) -> object:
-        """For a reduction of a window's result, and for what spreads one over the channels again."""
-        whole, earlier = group.anchor.shape, [each.attrs["axes"] for each in group.members if each.op == "reduce"]
-        shapes, channels = {each.shape for each in inside}, (len(whole) - 1,)
+        """For a product or reduction of a window's result, and for what spreads a reduction over the channels again.
+
+        A window takes one product, one reduction of its lines, or any number of reductions of its channels.
+        """
+        whole, shapes = group.anchor.shape, {each.shape for each in inside}
+        earlier = {each.attrs.get("axes") for each in group.members if _combines(each) and each is not group.anchor}
+        channels = (len(whole) - 1,)
         if OPERATORS[node.op].kind is Kind.ELEMENTWISE:
             return () if channels in earlier and node.shape == whole and shapes == {whole, (*whole[:-1], 1)} else None
-        if (
-            node.op != "reduce"
-            or shapes != {whole}
-            or not (self.target and joins_window(node, group.anchor, self.target))
+        if shapes != {whole} or not (
+            self.across_layers and self.target and joins_window(node, group.anchor, self.target)
         ):
             return None
-        if node.attrs["axes"] == channels:
-            return () if {*earlier} <= {channels} else None
-        return None if earlier else _FINAL
+        if node.attrs.get("axes") == channels:
+            return () if earlier <= {channels} else None
+        return None if earlier else _FINAL if node.op == "reduce" else node

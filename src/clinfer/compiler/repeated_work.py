@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from clinfer.compiler.tails import Tail, tail_of
-from clinfer.compiler.window_reductions import shares_sums
+from clinfer.compiler.window_fusion import shares_sums
 from clinfer.graph import Graph, Tensor
 from clinfer.graph.dims import is_symbolic, typical
 from clinfer.targets.target import Target

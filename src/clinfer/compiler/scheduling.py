@@ -7,6 +7,7 @@ from functools import partial
 from clinfer.compiler.describe import Fused
 from clinfer.graph.dims import dims_in, formula, typical
 from clinfer.kernels import Computation, KernelCode, Schedule, Target, generate, template_for
+from clinfer.kernels.templates.window import Window
 
 StoredSchedule = Callable[[str, Callable[[str], object]], str | None]
 """Gives the text of the tuned schedule for a key, if there is one that passes a test."""
@@ -36,6 +37,9 @@ def tuning_key(computation: Computation, target: Target) -> str:
     parts += sorted({computation.steps[number].attr("stored") for number in computation.buffers} & {"float16"})
     if step.op not in ("conv", "matmul", "pool", "attention"):
         parts += sorted({each.op for each in computation.steps})
+    elif template is Window:  # These change how its work is dealt.
+        later = (each for each in computation.steps if each is not step and each.op in ("reduce", "conv", "matmul"))
+        parts += dict.fromkeys(f"then {each.op} {_spelt(list(each.shape))}" for each in later)
     return " ".join(parts)
 
 

@@ -17,16 +17,16 @@ class Tail(NamedTuple):
     last: Tensor
     reader: Tensor
 
-    @property
-    def ends_in_product(self) -> bool:
-        """Whether the reader multiplies each row of it by one matrix of plain weights."""
-        reader = self.reader
-        if reader.op not in ("conv", "matmul") or reader.shape[:-1] != self.last.shape[:-1]:
-            return False
-        weights = reader.inputs[1]
-        if weights.constant is None or packed(weights) or weights.size != self.last.shape[-1] * reader.shape[-1]:
-            return False
-        return reader.op == "matmul" or (reader.attrs["groups"] == 1 and not any(map(any, reader.attrs["pads"])))
+
+def is_pointwise(node: Tensor) -> bool:
+    """Whether it multiplies each row of its first operand by one matrix of plain weights."""
+    if node.op not in ("conv", "matmul"):
+        return False
+    x, weights = node.inputs
+    if weights.constant is None or packed(weights) or weights.size != x.shape[-1] * node.shape[-1]:
+        return False
+    plain = node.op == "matmul" or (node.attrs["groups"] == 1 and not any(map(any, node.attrs["pads"])))
+    return plain and node.shape[:-1] == x.shape[:-1]
 
 
 def tail_of(node: Tensor, consumers: Mapping[Tensor, list[Tensor]], outputs: Container[Tensor]) -> Tail | None:

@@ -16,7 +16,7 @@ from clinfer.compiler.passes.siblings import merge_siblings
 from clinfer.compiler.passes.slices import hoist_slices
 from clinfer.compiler.passes.stacking import stack_evenly
 from clinfer.compiler.passes.winograd import use_winograd
-from clinfer.compiler.window_reductions import shares_sums
+from clinfer.compiler.window_fusion import shares_sums
 from clinfer.graph import Graph
 from clinfer.targets.target import Target
 

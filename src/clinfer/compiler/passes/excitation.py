@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 from clinfer.compiler.passes.long_reductions import by_lines
 from clinfer.compiler.passes.rewrite import rewrite
-from clinfer.compiler.tails import tail_of
-from clinfer.compiler.window_reductions import sums_lines_of_window
+from clinfer.compiler.tails import is_pointwise, tail_of
+from clinfer.compiler.window_fusion import sums_lines_of_window
 from clinfer.graph import Builder, Graph, Tensor
 from clinfer.graph.dims import typical
 
@@ -28,7 +28,7 @@ def shorten_excitations(graph: Graph) -> Graph:
 
     def product_after(node: Tensor, batch: int) -> Tensor | None:
         tail = tail_of(node, consumers, outputs)
-        return tail.reader if tail and tail.ends_in_product and math.prod(tail.last.shape[:-1]) == batch else None
+        return tail.reader if tail and is_pointwise(tail.reader) and math.prod(tail.last.shape[:-1]) == batch else None
 
     for node in graph.nodes:
         if node.op != "reduce" or node.dtype != "float32" or node.attrs["axes"] != tuple(range(1, node.rank - 1)):

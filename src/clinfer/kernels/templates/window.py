@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from clinfer.kernels import window_tails
+from clinfer.kernels import window_reductions
 from clinfer.kernels.arithmetic import COMBINING
 from clinfer.kernels.computation import Computation, Step
 from clinfer.kernels.hoisting import kept_loop
@@ -19,6 +19,7 @@ from clinfer.kernels.templates.map import MOST_OVERHANG
 from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.texels import can_sample
 from clinfer.kernels.values import Value
+from clinfer.kernels.window_products import MultiplyingWindow, pointwise
 from clinfer.kernels.writer import WARP, KernelCode, KernelWriter
 from clinfer.targets.target import Target
 
@@ -69,7 +70,8 @@ class Window(Schedule):
     A tile is `pixels` neighbours along the last spatial axis, which share their loads, by `lanes` channels.
 
     On a CPU a work-item takes `run` whole lines of tiles. Elsewhere it takes one tile. With `sampled`, the input comes
-    through the texture cache. On a GPU, reductions of the result may follow (`window_tails.py`).
+    through the texture cache. On a GPU, reductions of the result may follow (`window_reductions.py`), or a pointwise
+    convolution, for which a work-group takes `run` tiles (`window_products.py`).
     """
 
     name = "window"
@@ -90,18 +92,31 @@ class Window(Schedule):
         lanes = _lanes(computation, target, target.lanes)
         if not target.fast_local_memory:
             return cls._for_mobile(computation, target)
+        if pointwise(computation) is not None:
+            return cls._before_product(computation, target, lanes)
         if not target.cpu:
             tiles = math.prod(outer) * width * channels // lanes
             pixels = 4 if tiles > 8192 * target.compute_units else 2 if tiles > 1024 * target.compute_units else 1
             group = min(128, target.max_group_size)
-            if window_tails.reduces_channels(computation):
+            if window_reductions.reduces_channels(computation):
                 group = _holding(channels // lanes, target)
-            elif window_tails.reductions(computation):  # So that a team has a line in one turn.
+            elif window_reductions.reductions(computation):  # So that a team has a line in one turn.
                 pixels = max(pixels, power_of_two_within(blocks(width, max(group // 4, 1)), 1, 4))
             return cls(lanes, min(pixels, width), 1, group)
         pixels = min((7, 4, 6, 5, 3, 2), key=lambda count: (width + -width % count) * (1 + 1 / count))
         run = math.prod(outer) // items_wanted(product(computation.main.shape[:-2]), target.compute_units, 4)
         return cls(lanes, min(pixels, width), max(run, 4096 // (width * channels), 1), 1)
+
+    @classmethod
+    def _before_product(cls, computation: Computation, target: Target, lanes: int) -> Self:
+        """Each work-group reads all the weights, so there is one for each compute unit, with one tile for each item."""
+        *outer, width, channels = map(typical, computation.main.shape)
+        group = min(target.max_group_size, 512, target.local_memory // 128)
+        runs = {each: blocks(math.prod(outer) * blocks(width, each), target.compute_units) for each in (1, 2, 4)}
+        pixels = next((each for each in (1, 2) if runs[each] * channels // lanes <= group), 4)
+        longest = min(runs[pixels], target.local_memory // (4 * pixels * channels), 256)
+        shorter = (cls(lanes, pixels, run, group) for run in range(longest, 0, -1))
+        return next((each for each in shorter if each.fits(computation, target)), cls(lanes, 1, 1, group))
 
     @classmethod
     def _for_mobile(cls, computation: Computation, target: Target) -> Self:
@@ -124,6 +139,7 @@ class Window(Schedule):
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         lines = typical(product(computation.main.shape[:-2]))
         spread = {"run": powers_of_two(1, lines)} if target.cpu else {"group": powers_of_two(32, 512)}
+        spread |= {} if pointwise(computation) is None else {"run": [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96]}
         lanes = powers_of_two(1, target.lanes if target.fast_local_memory else 8)
         return {"pixels": (1, 2, 4, 7, 8, 14), **spread, "lanes": lanes} | (
             {"sampled": (0, 1)} if target.buffer_images else {}
@@ -133,12 +149,19 @@ class Window(Schedule):
         if self.sampled and not (can_sample(computation, target) and _lanes(computation, target, self.lanes) == 4):
             return False
         lanes = _lanes(computation, target, self.lanes)
-        if window_tails.local_bytes(computation, lanes, self.pixels, self.group) > target.local_memory:
+        if window_reductions.local_bytes(computation, lanes, self.pixels, self.group) > target.local_memory:
             return False
-        if window_tails.reduces_channels(computation) and computation.main.shape[-1] // lanes > self.group:
+        if window_reductions.reduces_channels(computation) and computation.main.shape[-1] // lanes > self.group:
+            return False
+        if (multiplying := self._multiplying(computation, lanes)) and multiplying.local_bytes > target.local_memory:
             return False
         small = self.pixels <= 16 and self.run * self.group <= MOST_OVERHANG
         return small and self.lanes in (1, 2, 4, 8, 16) and self.group <= target.max_group_size
+
+    def _multiplying(self, computation: Computation, lanes: int) -> MultiplyingWindow | None:
+        if (number := pointwise(computation)) is None:
+            return None
+        return MultiplyingWindow(computation, number, lanes, self.pixels, self.run, self.group)
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         *outer, width, channels = kernel.computation.main.shape
@@ -147,9 +170,11 @@ class Window(Schedule):
         first = variable("tile", tiles) * self.pixels
         if self.sampled:
             kernel.sample()
-        if window_tails.reductions(kernel.computation):
+        if multiplying := self._multiplying(kernel.computation, lanes):
+            return multiplying.write(kernel, _sums(kernel, lanes, first, self.pixels)[0])
+        if window_reductions.reductions(kernel.computation):
             sums, total, _ = _sums(kernel, lanes, first, self.pixels)
-            return window_tails.ReducingWindow(kernel, lanes, self.pixels, self.group, sums, total.scalar).write()
+            return window_reductions.ReducingWindow(kernel, lanes, self.pixels, self.group, sums, total.scalar).write()
         if kernel.target.cpu:
             # With few pixels, threads keep to the channels that they had in the product before.
             pixels = lines * width

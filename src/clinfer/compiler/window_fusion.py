@@ -1,5 +1,6 @@
-"""Which reductions a depthwise convolution or a pool makes in its own kernel on a GPU (`kernels/window_tails.py`)."""
+"""Which reductions and products a depthwise convolution or a pool makes in its own kernel on a GPU."""
 
+from clinfer.compiler.tails import is_pointwise
 from clinfer.graph import Tensor
 from clinfer.graph.dims import is_symbolic, typical
 from clinfer.graph.operators import OPERATORS, Kind
@@ -10,6 +11,10 @@ LONGEST_SUMMED_LINE = 256
 """In pixels, which one work-group shares. 0 leaves the sums of lines to other kernels."""
 MOST_NORMALISED_CHANNELS = 1024
 """Of a pixel, which one work-group holds. 0 leaves norms to other kernels."""
+MOST_POINTWISE_WORK = 1 << 17
+"""Multiplications for each compute unit, of a pointwise convolution. 0 leaves those to other kernels."""
+MOST_POINTWISE_WEIGHTS = 1 << 16
+"""Each work-group reads them all."""
 _LONGEST_ACTIVATION = 12
 
 
@@ -31,9 +36,24 @@ def sums_lines_of_window(x: Tensor) -> bool:
     return is_window(x) and typical(x.shape[-2]) <= LONGEST_SUMMED_LINE
 
 
-def joins_window(reduction: Tensor, window: Tensor, target: Target) -> bool:
-    """The reduction is of a tensor whose elements are at hand where the window's are."""
-    if not shares_sums(target) or not is_window(window) or reduction.dtype != "float32":
+def joins_window(node: Tensor, window: Tensor, target: Target) -> bool:
+    """The node's first operand has its elements at hand where the window's are."""
+    if not shares_sums(target):
+        return False
+    return _takes_reduction(window, node, target) if node.op == "reduce" else _takes_product(window, node, target)
+
+
+def _takes_product(window: Tensor, node: Tensor, target: Target) -> bool:
+    if not is_pointwise(node) or not {window.dtype.name, node.dtype.name} <= {"float16", "float32"}:
+        return False
+    depth, columns = node.inputs[1].shape[-2:]
+    if depth * columns > MOST_POINTWISE_WEIGHTS or 16 * (depth + columns) > target.local_memory:
+        return False
+    return typical(node.size) * depth <= MOST_POINTWISE_WORK * target.compute_units
+
+
+def _takes_reduction(window: Tensor, reduction: Tensor, target: Target) -> bool:
+    if reduction.dtype != "float32":
         return False
     *_, width, channels = window.shape
     if reduction.attrs["axes"] == (window.rank - 2,):

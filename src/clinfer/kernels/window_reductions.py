@@ -33,6 +33,13 @@ def local_bytes(computation: Computation, lanes: int, pixels: int, group: int) -
     return 4 * floats + 256 if reductions(computation) else 0
 
 
+def place_in_tile(computation: Computation, lanes: int, pixels: int, pixel: Index | int) -> Position:
+    """By the variables `line`, `tile` and `channel`."""
+    *outer, width, channels = computation.main.shape
+    at = variable("tile", blocks(width, pixels)) * pixels + pixel
+    return (*unflatten(variable("line", product(outer)), outer), at, vector("channel", channels // lanes, lanes))
+
+
 @dataclass(frozen=True)
 class ReducingWindow:
     """The writer of such a kernel. Given `line`, `tile` and `channel`, the statements `sums` fill `totals`."""
@@ -48,10 +55,7 @@ class ReducingWindow:
         return self._across_channels() if reduces_channels(self.kernel.computation) else self._along_lines()
 
     def _place(self, pixel: Index | int) -> Position:
-        *outer, width, channels = self.kernel.computation.main.shape
-        at = variable("tile", blocks(width, self.pixels)) * self.pixels + pixel
-        line = unflatten(variable("line", product(outer)), outer)
-        return (*line, at, vector("channel", channels // self.lanes, self.lanes))
+        return place_in_tile(self.kernel.computation, self.lanes, self.pixels, pixel)
 
     def _scope_at(self, position: Position, total: str, axis: int) -> Scope:
         computation, scope = self.kernel.computation, self.kernel.scope(self.lanes)
