@@ -9,7 +9,7 @@ from clinfer.kernels.loops import unrolled
 from clinfer.kernels.movement import with_axis
 from clinfer.kernels.schedule import power_of_two_within
 from clinfer.kernels.scope import Scope
-from clinfer.kernels.sizes import blocks, product, typical
+from clinfer.kernels.sizes import blocks, is_fixed, product, typical
 from clinfer.kernels.templates.reduction import across_lanes, neutral
 from clinfer.kernels.values import Value
 from clinfer.kernels.writer import BARRIER, KernelCode, KernelWriter
@@ -81,12 +81,18 @@ class ReducingWindow:
         result.settle(position, {number: with_axis(position, axis, ZERO)})
         result.define(number, total)
         result.write_outputs(lambda each: not self._is_whole(each))
+        has_tile = f"tile < {tiles} && member < {team} && row < {rows}"
+        over_tiles = f"for (int tile = member; {has_tile}; tile += {team})"
+        if is_fixed(tiles) and tiles <= team:
+            over_tiles = f"const int tile = member;\nif ({has_tile})"
         body = f"""
             const int item = get_local_id(0), member = item / {teams};
             const int row = get_group_id(0) * {teams} + item % {teams};
-            const int channel = row % {vectors}, line = row / {vectors};
+            const int own = row % {vectors}, line = row / {vectors};
             {total.type} {total} = {neutral(step.attr("combiner"), step.dtype)};
-            for (int tile = member; tile < {tiles} && member < {team} && row < {rows}; tile += {team}) {{
+            {over_tiles} {{
+                // If this were known not to change, all the weights would be kept in registers around the loop.
+                const int channel = own + (tile == INT_MAX - 1);
                 {self.sums}
                 {unrolled("pixel", self.pixels)} {{
                     if ({position[-2]} < {width}) {{
@@ -98,6 +104,7 @@ class ReducingWindow:
             shared[item] = {total};
             {BARRIER}
             if (member == 0 && row < {rows}) {{
+                const int channel = own;
                 {unrolled("other", team - 1)} {{
                     const {total.type} theirs = shared[item + (other + 1) * {teams}];
                     {total} = {result.apply(combine, total, theirs)};
