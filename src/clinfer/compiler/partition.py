@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.compiler.byte_stores import store_bytes
 from clinfer.compiler.describe import Fused, describe
 from clinfer.compiler.fusion import Group, fuse, stored, writes_in_place
 from clinfer.compiler.in_place import write_in_place
@@ -19,9 +20,11 @@ from clinfer.compiler.passes.caches import CacheUse
 from clinfer.compiler.passes.control_copies import copy_for_control
 from clinfer.compiler.passes.expand_weights import expand_weights
 from clinfer.compiler.passes.groups import widen_groups
+from clinfer.compiler.passes.integer_products import use_integer_products
 from clinfer.compiler.passes.narrow_operands import extremes, narrow_operands
 from clinfer.compiler.passes.narrow_weights import narrow_weights
 from clinfer.compiler.passes.precision import beyond_half, fits_half, halvable
+from clinfer.compiler.passes.requantization import cheapen_requantization
 from clinfer.compiler.passes.shared_layout import share_layouts
 from clinfer.compiler.passes.split_longs import split_longs
 from clinfer.compiler.passes.split_weights import split_weights
@@ -77,13 +80,12 @@ def _storage(narrowed: Mapping[Tensor, DType], tensor: Tensor) -> DType:
 def lowered(graph: Graph, options: Options, target: Target) -> Graph:
     """After all the passes that change what is computed."""
     across_layers = options.backends.device == "fused"
+    if across_layers:
+        graph = cheapen_requantization(use_integer_products(graph, target.left_bytes))
     graph = share_layouts(expand_weights(graph), options.is_decoder)
     graph = optimise(graph, across_layers, target, winograd=target.cpu and across_layers and not options.half)
     graph = widen_groups(graph, target, options.half)
-    if target.byte_product:
-        graph = move_zero_points(graph)
-    elif target.integer_dot:
-        graph = move_zero_points(graph, target.integer_dot_left, fills=True)
+    graph = move_zero_points(graph, target.left_bytes)
     if target.warp_groups and across_layers:
         graph = regroup_stems(graph, options.half)
     return split_weights(graph, min(target.max_weights, target.max_allocation))
@@ -108,10 +110,7 @@ def partition(
     large = beyond_half(graph, partial(verdict, fits_half)) if options.half else set()
     if options.half:
         narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, large, target.matrix_instructions), HALF)
-    if target.pair_product:
-        narrowed |= narrow_operands(graph, partial(verdict, extremes), "uint8" * target.byte_product)
-    elif target.integer_dot:
-        narrowed |= narrow_operands(graph, partial(verdict, extremes), target.integer_dot_left)
+    narrowed |= narrow_operands(graph, partial(verdict, extremes), target)
     elsewhere = (tensor for group in groups if not group.is_kernel for tensor in (*group.inputs, *group.members))
     for tensor in elsewhere:
         narrowed.pop(tensor, None)
@@ -119,6 +118,8 @@ def partition(
     for tensor in (*graph.inputs.values(), *map(stored, graph.outputs.values())):
         narrowed.pop(tensor, None)
     narrowed |= dict.fromkeys(halved, HALF)
+    if across_layers:
+        groups = store_bytes(groups, {*map(stored, graph.outputs.values())}, partial(_storage, narrowed))
     if writes_in_place(target, across_layers):
         groups = write_in_place(groups, {*map(stored, graph.outputs.values())}, partial(_storage, narrowed))
 

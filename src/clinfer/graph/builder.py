@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from clinfer.graph import packed, shape_arithmetic
 from clinfer.graph.constant import SMALL, Constant
+from clinfer.graph.dequantized import Dequantized
 from clinfer.graph.dims import ACTIVE, dims_in, is_symbolic, same, whole
 from clinfer.graph.limits import MAX_RANK, Budget, checked_shape, within
 from clinfer.graph.operators import OPERATORS, Kind, compute
@@ -193,6 +194,8 @@ class Builder:
         if kept := packed.follow(op, inputs, attrs, shape, dtype):
             return self._tensor_of(kept)
         self._budget.add_fold(_fold_cost(op, inputs, attrs, math.prod(shape)))
+        if isinstance(constants[0], Dequantized) and (moved := constants[0].follow(op, attrs, shape)):
+            return self._tensor_of(moved)
         if max(math.prod(shape), *(source.size for source in inputs)) <= SMALL:
             return self.constant(compute(op, attrs, dtype, *(constant.array() for constant in constants)))
         if view := view_of(constants[0], op, attrs, shape):

@@ -147,6 +147,11 @@ class Target:
         return self.pair_product == "vpdpwssd"
 
     @property
+    def left_bytes(self) -> tuple[str, ...]:
+        """The types of byte that its products take as their left operand."""
+        return ("uint8",) if self.byte_product else (self.integer_dot_left,) if self.integer_dot else ("int8", "uint8")
+
+    @property
     def cpu(self) -> bool:
         return self.family == "cpu"
 

@@ -1,13 +1,14 @@
 """Finds the 32-bit integers that fewer bits can hold: the operands of quantized products, which are multiplied two or
 four at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from clinfer.compiler.passes.rewrite import split_constant
 from clinfer.graph import Constant, DType, Graph, Tensor
 from clinfer.graph.operators.movement import VIEWS
+from clinfer.targets.target import Target
 
 Bounds = tuple[int, int]
 
@@ -17,16 +18,18 @@ def extremes(constant: Constant) -> Bounds:
     return (int(values.min()), int(values.max())) if values.size else (0, 0)
 
 
-def narrow_operands(graph: Graph, extremes: Callable[[Constant], Bounds], left_byte: str = "") -> dict[Tensor, DType]:
+def narrow_operands(graph: Graph, extremes: Callable[[Constant], Bounds], target: Target) -> dict[Tensor, DType]:
     """Bytes that were widened and perhaps moved by a zero point, and the weights that they are multiplied by.
 
-    A product of `left_byte`, if that is given, by signed bytes keeps both as they are. All else gets 16 bits.
+    A product of the target's left bytes by signed bytes keeps both as they are, unless the target only multiplies
+    pairs. All else gets 16 bits.
     """
     bounds: dict[Tensor, Bounds] = {}
     stored: dict[Tensor, DType] = {}
+    in_pairs = target.pair_product and not target.byte_product
 
-    def store(tensor: Tensor, low: int, high: int, byte: str) -> None:
-        allowed = (byte, "int16") if byte and stored.get(tensor) != np.int16 else ("int16",)
+    def store(tensor: Tensor, low: int, high: int, bytes_: Sequence[str]) -> None:
+        allowed = ("int16",) if stored.get(tensor) == np.int16 else (*bytes_, "int16")
         if fitting := [each for each in allowed if np.iinfo(each).min <= low and high <= np.iinfo(each).max]:
             stored[tensor] = np.dtype(fitting[0])
 
@@ -42,7 +45,8 @@ def narrow_operands(graph: Graph, extremes: Callable[[Constant], Bounds], left_b
             (low, high), (least, most) = bounds[moved[0]], extremes(moved[1].constant)
             bounds[node] = (low + least, high + most) if node.op == "add" else (low - most, high - least)
         elif node.op in ("conv", "matmul") and (weights := node.inputs[1].constant):
-            store(node.inputs[1], *extremes(weights), "int8" if left_byte and stored.get(source) == left_byte else "")
+            by_bytes = not in_pairs and source in stored and stored[source].itemsize == 1
+            store(node.inputs[1], *extremes(weights), ["int8"] * by_bytes)
         if node in bounds:
-            store(node, *bounds[node], left_byte)
+            store(node, *bounds[node], target.left_bytes)
     return stored

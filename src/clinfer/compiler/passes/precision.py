@@ -33,7 +33,7 @@ def beyond_half(graph: Graph, fits: Callable[[Constant], bool]) -> set[Tensor]:
 
 
 def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor], all_matrices: bool) -> set[Tensor]:
-    """Left out are the large tensors, positions and angles, the named layers, and small constants.
+    """Left out are the large tensors, positions and angles, the scales of integer sums, the named layers, and small constants.
 
     With `all_matrices`, a product's weights are halved however few they are, as tensor cores take no others.
     """
@@ -42,6 +42,8 @@ def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor], all
     for node in reversed(graph.nodes):
         if node.op in _NEEDING_DIGITS or (node in exact and _passes_values_on(node)):
             exact.update(node.inputs)
+        if _rescales_sums(node):
+            kept.add(node.inputs[1])
         if any(layer.name in kept_layers for layer in node.layers):
             kept.update((node, *node.inputs))
             kept.update(each.inputs[0] for each in node.inputs if each.op == "reshape")
@@ -65,10 +67,20 @@ def _is_product(node: Tensor) -> bool:
     return node.rank == 3 and weights.constant is not None and x.shape[2] == 1 and 1 not in weights.shape[1:]
 
 
+def _rescales_sums(node: Tensor) -> bool:
+    """Whether it makes floats of an integer product's sums. Those are then as large as a float product's."""
+    if node.op != "mul" or node.inputs[0].op != "cast" or node.inputs[1].constant is None:
+        return False
+    total = node.inputs[0].inputs[0]
+    while total.op == "add":
+        total = total.inputs[0]
+    return total.op in ("conv", "matmul") and total.dtype == np.int32
+
+
 def _may_be_large(node: Tensor, large: set[Tensor], fits: Callable[[Constant], bool]) -> bool:
     if node.constant is not None:
         return bool(node.size) and not fits(node.constant)
-    if _is_product(node):
+    if _is_product(node) or _rescales_sums(node):
         return False
     computed = [each for each in node.inputs if each.constant is None]
     if node.op in _GROWING or node.attrs.get("combiner") in ("sum", "prod") or node.attrs.get("parts", 1) > 1:

@@ -1,7 +1,7 @@
 """Merges products of one tensor with several weights, such as attention's Q, K and V, into one wider product."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from clinfer.compiler.passes.rewrite import layers_of, rewrite, sole_consumers, split_constant
 from clinfer.graph import Builder, Graph, Tensor
@@ -13,6 +13,10 @@ LONGEST_ACTIVATION = 24
 
 
 def merge_siblings(graph: Graph) -> Graph:
+    return _merge_rescaled(_merge_biased(graph))
+
+
+def _merge_biased(graph: Graph) -> Graph:
     sole = sole_consumers(graph)
     families: dict[object, list[tuple[Tensor, Tensor, Tensor | None]]] = {}
     gated = {each for pair in gates(graph) for each in pair}
@@ -50,6 +54,51 @@ def merge_siblings(graph: Graph) -> Graph:
         return b.slice_axis(merged[source], -1, start, start + node.shape[-1])
 
     return rewrite(graph, merge) if source_of else graph
+
+
+def _merge_rescaled(graph: Graph) -> Graph:
+    """Integer products, together with the like steps that rescale each. A step's constants are joined by columns."""
+    products = [node for node in graph.nodes if node.op == "matmul" and node.dtype.kind == "i"]
+    sole = sole_consumers(graph) if products else {}
+    families: dict[object, list[list[Tensor]]] = {}
+    for node in products:
+        if node.inputs[1].constant is not None and set(node.inputs[1].shape[:-2]) <= {1}:
+            path = [node]
+            while path[-1] in sole and _is_by_columns(sole[path[-1]], path[-1]):
+                path.append(sole[path[-1]])
+            if path[-1] in sole and sole[path[-1]].op in ("reshape", "transpose"):
+                steps = [(x.op, x.dtype, x.inputs.index(before)) for before, x in itertools.pairwise(path)]
+                families.setdefault((node.inputs[0], *steps), []).append(path)
+    family_of = {path[-1]: family for family in families.values() if len(family) > 1 for path in family}
+
+    def merge(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | None:
+        if node not in family_of:
+            return None
+        merged, widths = new[family_of[node][0][0].inputs[0]], [path[0].shape[-1] for path in family_of[node]]
+        for same in zip(*family_of[node], strict=True):
+            b.layers = layers_of(*same)
+            operands = zip(*(each.inputs for each in same), strict=True)
+            joined = [_by_columns(b, each, widths, same[0].op) if each[0].constant else merged for each in operands]
+            merged = b.node(same[0].op, joined, **same[0].attrs)
+        start, b.layers = sum(widths[: same.index(node)]), ()
+        return b.slice_axis(merged, -1, start, start + node.shape[-1])
+
+    return rewrite(graph, merge) if family_of else graph
+
+
+def _is_by_columns(node: Tensor, x: Tensor) -> bool:
+    """Whether it takes each element of x with constants that depend on its column alone."""
+    others = [each for each in node.inputs if each is not x]
+    if len(others) != len(node.inputs) - 1:
+        return False
+    is_elementwise = OPERATORS[node.op].kind is Kind.ELEMENTWISE and node.shape == x.shape
+    return is_elementwise and all(each.constant and each.size == each.shape[-1] for each in others)
+
+
+def _by_columns(b: Builder, constants: Sequence[Tensor], widths: Sequence[int], op: str) -> Tensor:
+    if op != "matmul" and len({each.constant.key for each in constants if each.constant}) == constants[0].size == 1:
+        return constants[0]
+    return b.concat([b.broadcast(x, (*x.shape[:-1], width)) for x, width in zip(constants, widths, strict=True)], -1)
 
 
 def _place(product: Tensor) -> tuple[int, tuple[bytes, ...]]:

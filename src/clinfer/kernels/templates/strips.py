@@ -152,7 +152,7 @@ class Strips(RegisterTiled):
             scope.finish(picture.position(image, first_line + variable("line", self.lines), pixel, column), total)
 
         if picture.free:
-            # Stretches are of about one length. The last tile hangs over the end of the line, into zeros.
+            # Stretches are of about one length. The last tile hangs over the end of the line, into padding.
             begin, end = dealt(picture.pixels, tile.rows, stretches, "stretch")
             place = f"""
                 const int stretch = part % {stretches}, band = part / {stretches} % {bands};
@@ -209,16 +209,16 @@ class Strips(RegisterTiled):
         # Only where a line is whole in memory can a vector run on from one pixel into the next.
         whole = picture.planar or picture.groups == 1
         lanes = kernel.target.lanes if whole else widest(picture.channels, kernel.target.lanes)
-        zero = Product(kernel.computation).zero
+        padding = Product(kernel.computation).padding
 
         def read(scope: Scope, at: Index) -> Value:
             x, channel = (at, plane) if picture.planar else unflatten(at, (picture.width, picture.channels))
             place = picture.position(image, y, x, group * picture.channels + channel)
             return scope.read(kernel.computation.main.inputs[0], place)
 
-        def zeros(first: int | str, end: int | str) -> str:
+        def pad(first: int | str, end: int | str) -> str:
             def clear(skipped: int) -> Callable[[Scope, Index], None]:
-                return lambda scope, at: scope.store(strip, start + skipped + at, zero)
+                return lambda scope, at: scope.store(strip, start + skipped + at, padding)
 
             if isinstance(first, str) or isinstance(end, str):
                 return sweep_between(kernel.scope(), str(first), str(end), padded * unit, unit, self.lanes, clear(0))
@@ -240,12 +240,12 @@ class Strips(RegisterTiled):
         return f"""
             for (int plane = 0; plane < {planes}; plane++) {{
                 if (y < 0 || y >= {picture.height}) {{
-                    {zeros(first, end)}
+                    {pad(first, end)}
                     continue;
                 }}
-                {zeros(first, low)}
+                {pad(first, low)}
                 {copying}
-                {zeros(high, end)}
+                {pad(high, end)}
             }}"""
 
 

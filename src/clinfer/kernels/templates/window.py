@@ -18,7 +18,7 @@ from clinfer.kernels.sizes import blocks, divides, is_fixed, product, typical, w
 from clinfer.kernels.templates.map import MOST_OVERHANG
 from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.texels import can_sample
-from clinfer.kernels.values import Value
+from clinfer.kernels.values import Value, literal
 from clinfer.kernels.window_products import MultiplyingWindow, pointwise
 from clinfer.kernels.writer import WARP, KernelCode, KernelWriter
 from clinfer.targets.target import Target
@@ -285,7 +285,8 @@ def _sums(
     pooling = step.op == "pool"
     window = _window(kernel.computation)
     combiner = step.attr("combiner") if pooling else "sum"
-    padding = neutral(combiner, step.dtype)
+    nothing, fill = neutral(combiner, step.dtype), dict(step.attrs).get("fill")
+    padding = literal(fill, nothing.scalar) if fill else nothing
     image, *place = unflatten(variable("line", product(outer)), outer)
     outside = kernel.scope(lanes)
     channel = vector("channel", channels // lanes, lanes)
@@ -300,7 +301,7 @@ def _sums(
     line = kernel.scope(lanes)
     in_picture = under_window(line, step, place, unflatten(variable("pass", passes) * columns, window))[0]
     taps = line.inner()
-    taps.certain = frozenset(in_picture if kernel.target.cpu else ())
+    taps.certain = frozenset(in_picture if kernel.target.cpu and not fill else ())
     # Pixels past the end are computed and dropped. Claiming some padding makes their loads checked.
     *pads, (before, after) = step.attr("pads")
     overhangs = not (first + (pixels - 1)).below(width)
@@ -330,9 +331,9 @@ def _sums(
             {skip}
             {taps}
         }}"""
-    start = f" = {{{', '.join([padding.spread(lanes).text] * pixels)}}};"
+    start = f" = {{{', '.join([nothing.spread(lanes).text] * pixels)}}};"
     if not kernel.target.addressable_registers:
-        start = f";\n{unrolled('pixel', pixels)} totals[pixel] = {padding};"
+        start = f";\n{unrolled('pixel', pixels)} totals[pixel] = {nothing};"
     if not kernel.target.fast_local_memory:
         loop = kept_loop("pass", passes, f"{line}\n{taps}")
     sums = f"""

@@ -9,6 +9,7 @@ from clinfer.formats.packed_weights import are_constant, fills_words, from_integ
 from clinfer.graph import DType, Tensor
 from clinfer.graph.builder import normal_axis
 from clinfer.graph.constant import SMALL
+from clinfer.graph.dequantized import Dequantized
 from clinfer.graph.limits import MAX_PARAMETER
 from clinfer.graph.operators.base import replaced
 
@@ -79,11 +80,11 @@ def dequantize_linear(b: StageBuilder, node: Node, x: Tensor, scale: Tensor, zer
 def dequantized(
     b: StageBuilder, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int, dtype: DType
 ) -> Tensor:
-    """A constant matrix stays packed."""
+    """A constant matrix stays packed, and another constant keeps its integers."""
     scales, zeros = _parameters(b, x, scale, zero, axis, block)
     real = b.cast(dequantize(b, x, scales, zeros), dtype)
     if x.rank != 2 or x.size <= SMALL or x.dtype.name not in _PACKED_BITS or not are_constant(x, scale, zero):
-        return real
+        return real if block else _keeping_steps(b, real, x, scales, zeros)
     # Blocks lie along the axis that a product sums over, and a scale for each index along the other one.
     columns = 1 if scale.size == 1 else normal_axis(axis, 2) ^ bool(block)
     depth, bits = x.shape[1 - columns], _PACKED_BITS[x.dtype.name]
@@ -99,6 +100,21 @@ def dequantized(
     signed, zeros = x.dtype.name.startswith("int"), zero and by_column(b.cast(zero, np.int16))
     weights = from_integers(b, by_column(x), bits, signed, block, by_column(scale), zeros, dtype)
     return b.move_axis(weights, 0, columns)
+
+
+def _keeping_steps(b: StageBuilder, real: Tensor, x: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """Weights of up to 8 bits, and biases of 32."""
+    is_weights = x.rank > 1 and x.dtype.name in _PACKED_BITS
+    if real.constant is None or real.dtype != np.float32 or real.shape != x.shape or not x.size:
+        return real
+    if zeros is not None and zeros.size <= MAX_PARAMETER and not b.value(zeros).any():
+        zeros = None
+    if not is_weights and (x.dtype != np.int32 or zeros is not None):
+        return real
+    steps = x if zeros is None and x.dtype.kind in "iu" else centred(b, x, zeros, np.int16)
+    assert steps.constant and scales.constant
+    axis = next((axis for axis, extent in enumerate(scales.shape) if extent != 1), None)
+    return b.constant(Dequantized(steps.constant, scales.constant, axis))
 
 
 def quantize_dynamically(b: StageBuilder, node: Node, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
