@@ -110,6 +110,37 @@ def test_zero_points_are_taken_out_of_products(context_on, kind):
     assert {"vpdpbusd" in source for source in products} == {fixture.target.byte_product}
 
 
+@pytest.mark.parametrize("reach", [64, 65])
+def test_avx2_multiplies_bytes_only_where_pairs_cannot_saturate(context_on, reach):
+    def case(b):
+        x = b.cast(b.feed(np.where(b.random.random((1, 6, 7, 10)) < 0.9, 255, 3), np.uint8), np.int32)
+        factors = b.constant(b.random.choice([-reach, reach], (3, 3, 10, 20)), np.int32)
+        return b.conv(b.sub(x, 200), factors, (1, 1), (1, 1), [(1, 1)] * 2)
+
+    fixture = Fixture(context_on("cpu"), Configuration("cpu"))
+    if fixture.target.pair_product:
+        fixture.target = dataclasses.replace(fixture.target, lanes=8, pair_product="vpmaddwd", asks_for_avx512=False)
+    in_bytes = any("vpmaddubsw" in each.code.source for each in fixture.check(case).scheduled.values())
+    assert in_bytes == (reach == 64 and bool(fixture.target.pair_product))
+
+
+@pytest.mark.parametrize(("channels", "by_winograd"), [(114, True), (115, False)])
+def test_integer_winograd_is_exact_up_to_the_largest_sums_that_it_takes(context_on, channels, by_winograd):
+    def case(b):
+        steps, factors = (
+            b.random.integers(0, 256, (1, 13, 14, channels)),
+            b.random.integers(-128, 128, (3, 3, channels, 64)),
+        )
+        steps[:, :5, :5], factors[..., 0], factors[..., 1] = 255, -128, 127
+        x = b.sub(b.cast(b.feed(steps - 128, np.int8), np.int32), -128)
+        return b.conv(x, b.constant(factors, np.int32), (1, 1), (1, 1), [(1, 1), (0, 2)])
+
+    fixture = Fixture(context_on("cpu"), Configuration("cpu", "fused", "fp16"))
+    if fixture.target.byte_product:
+        fixture.target = dataclasses.replace(fixture.target, lanes=8, pair_product="vpmaddwd", asks_for_avx512=False)
+    assert any(group.anchor.op == "matmul" for group in fixture.check(case).scheduled) == by_winograd
+
+
 def test_weights_that_two_products_share_suit_both(context_on):
     def case(b):
         first, second = weights(b, "rectified", 12, 16), weights(b, "rectified", 12, 16)

@@ -160,8 +160,7 @@ def test_the_passes_keep_the_meaning(seed):
 @pytest.mark.parametrize("target", [NVIDIA, UNSIGNED, TARGETS[2]])
 def test_each_product_is_one_kernel_of_bytes(target, half):
     kernels = computations(traced(*quantized(residual_network, symmetric=half)), target, half)
-    anchors = [each.main.op for each in kernels if each.main.op != "transpose"]
-    assert anchors == ["conv", "pool", "conv", "conv", "conv", "reduce", "matmul"]
+    assert [each.main.op for each in kernels[1:]] == ["conv", "pool", "conv", "conv", "conv", "reduce", "matmul"]
     for kernel in (each for each in kernels if each.main.op in ("conv", "matmul")):
         left, right = (kernel.steps[kernel.memory_behind(each)].attr("stored") for each in kernel.main.inputs)
         assert (kernel.main.dtype, left in target.left_bytes, right) == ("int32", True, "int8")

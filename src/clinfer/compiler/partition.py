@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -25,20 +24,19 @@ from clinfer.compiler.passes.narrow_operands import extremes, narrow_operands
 from clinfer.compiler.passes.narrow_weights import narrow_weights
 from clinfer.compiler.passes.precision import beyond_half, fits_half, halvable
 from clinfer.compiler.passes.requantization import cheapen_requantization
+from clinfer.compiler.passes.rewrite import Verdict
 from clinfer.compiler.passes.shared_layout import share_layouts
 from clinfer.compiler.passes.split_longs import split_longs
 from clinfer.compiler.passes.split_weights import split_weights
 from clinfer.compiler.passes.stems import regroup_stems
+from clinfer.compiler.passes.winograd import use_integer_winograd
 from clinfer.compiler.passes.zero_points import move_zero_points
 from clinfer.compiler.support import refusal
-from clinfer.graph import Constant, DType, Graph, Tensor
+from clinfer.graph import DType, Graph, Tensor
 from clinfer.graph.operators.control import bodies_of
 from clinfer.kernels import Target
 
 HALF: DType = np.dtype(np.float16)
-
-Verdict = Callable[[Callable[[Constant], Any], Constant], Any]
-"""Applies a test to a constant, or remembers what it gave."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +75,15 @@ def _storage(narrowed: Mapping[Tensor, DType], tensor: Tensor) -> DType:
     return narrowed.get(tensor, tensor.dtype)
 
 
-def lowered(graph: Graph, options: Options, target: Target) -> Graph:
+def lowered(graph: Graph, options: Options, target: Target, verdict: Verdict = operator.call) -> Graph:
     """After all the passes that change what is computed."""
     across_layers = options.backends.device == "fused"
     if across_layers:
-        graph = cheapen_requantization(use_integer_products(graph, target.left_bytes))
+        graph = cheapen_requantization(use_integer_products(graph, target.left_bytes[0]))
     graph = share_layouts(expand_weights(graph), options.is_decoder)
     graph = optimise(graph, across_layers, target, winograd=target.cpu and across_layers and not options.half)
+    if target.cpu and across_layers and not target.byte_product:
+        graph = use_integer_winograd(graph, verdict)
     graph = widen_groups(graph, target, options.half)
     graph = move_zero_points(graph, target.left_bytes)
     if target.warp_groups and across_layers:
@@ -100,7 +100,7 @@ def partition(
     caches: Sequence[CacheUse] = (),
 ) -> Partition:
     """`moving` is given for a body: those of its inputs whose place changes from round to round."""
-    graph = copy_for_control(lowered(graph, options, target), moving is not None, moving or ())
+    graph = copy_for_control(lowered(graph, options, target, verdict), moving is not None, moving or ())
     across_layers = options.backends.device == "fused"
     graph = graph if target.longs else split_longs(graph)
     refuses = partial(refusal, doubles=target.doubles, max_allocation=target.max_allocation, longs=target.longs)

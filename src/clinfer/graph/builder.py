@@ -313,7 +313,8 @@ class Builder:
 
     def resample(self, x: Tensor, indices: Tensor | ArrayLike, weights: Tensor | ArrayLike, axis: int) -> Tensor:
         """out[i] = Σ weights[i, t] · x[indices[i, t]] along the axis. The indices must be in range."""
-        typed = (indices, np.dtype(np.int32)), (weights, np.promote_types(x.dtype, np.float32))
+        whole = isinstance(weights, Tensor) and weights.dtype.kind in "iu" and x.dtype.kind in "iu"
+        typed = (indices, np.dtype(np.int32)), (weights, x.dtype if whole else np.promote_types(x.dtype, np.float32))
         tables = [self.cast(t, dtype) if isinstance(t, Tensor) else self.constant(t, dtype) for t, dtype in typed]
         return self.node("resample", [x, *tables], axis=normal_axis(axis, x.rank))
 

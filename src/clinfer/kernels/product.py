@@ -84,11 +84,14 @@ class Product:
         return read_under_window(scope, self.step, place[0], place[1:], tap, batch * self.run + channel, self.padding)
 
     def together(self, lanes: int, target: Target) -> int:
-        """How many k a lane takes in one instruction: four of unsigned by signed bytes, or two of 16 bits."""
+        """How many k a lane takes in one instruction: four of unsigned by signed bytes, or two of 16 bits.
+
+        A CPU's weights are stored in bytes only if its instruction for those is exact on them.
+        """
         if self.scalar != "int" or not target.pair_product or not 4 <= lanes <= target.lanes:
             return 1
         left = self.step.inputs[0]
-        if target.byte_product and self.weights_stored_as == "int8" and self.computation.fits(left, "uint8"):
+        if self.weights_stored_as == "int8" and self.computation.fits(left, "uint8"):
             return 4
         return 2 if self.weights_stored_as == "int16" and self.computation.fits(left, "int16") else 1
 

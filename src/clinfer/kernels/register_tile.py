@@ -13,6 +13,8 @@ from clinfer.kernels.writer import KernelWriter
 from clinfer.targets.target import Target
 
 UNROLLED_STEPS = 10
+_FOR_BYTES = {"vpmaddwd": "vpmaddubsw", "vpdpwssd": "vpdpbusd"}
+"""For each instruction that multiplies 16 bits, that for unsigned by signed bytes."""
 LONG_STEP = 21
 """Sums. With AVX-512 a step of so many hides its loop's own instructions, so unrolling would only cost compile time."""
 
@@ -56,9 +58,10 @@ class RegisterTiled(Schedule):
         return self.lanes * self.vectors
 
 
-def tiles_for(rows: int, target: Target) -> list[Tile]:
-    """Those that fit the registers, with at most so many rows."""
-    registers = 16 if target.lanes == 8 else 32
+def tiles_for(rows: int, target: Target, taken: int) -> list[Tile]:
+    """Those that fit the registers, with at most so many rows. Each lane takes `taken` k at once."""
+    # AVX2 needs a register for the products before they are added, and for bytes one more to widen them with.
+    registers = (16 if target.lanes == 8 else 32) - (taken // 2 if target.pair_product == "vpmaddwd" else 0)
     return sorted(
         {
             Tile(lanes, min(rows, tall), vectors)
@@ -127,7 +130,8 @@ def register_tile(
     def product(total: str, i: int, j: int) -> str:
         if taken > 1:
             word = left.memory._replace(name="row").load(str(i * left.stride), taken, aligned=False)
-            instruction = "vpdpbusd" if taken == 4 else kernel.target.pair_product
+            instruction = kernel.target.pair_product
+            instruction = _FOR_BYTES[instruction] if taken == 4 else instruction
             return _dot_product(instruction, kind, total, f"({kind})(as_int({word}))", f"weights{j}")
         return f"{total} += row[{i * left.stride}] * weights{j};"
 
@@ -168,10 +172,12 @@ def register_tile(
 
 
 def _dot_product(instruction: str, kind: str, total: str, left: str, right: str) -> str:
-    if instruction != "vpmaddwd":
+    if instruction in ("vpdpwssd", "vpdpbusd"):
         return f'__asm__("{instruction} %2, %1, %0" : "+v"({total}) : "v"({left}), "v"({right}));'
+    widening = f'__asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(sums), "v"(({kind})(0x10001)));'
     return f"""{{
         {kind} sums;
-        __asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"({left}), "v"({right}));
+        __asm__("{instruction} %2, %1, %0" : "=v"(sums) : "v"({left}), "v"({right}));
+        {widening * (instruction == "vpmaddubsw")}
         {total} += sums;
     }}"""

@@ -148,8 +148,10 @@ class Target:
 
     @property
     def left_bytes(self) -> tuple[str, ...]:
-        """The types of byte that its products take as their left operand."""
-        return ("uint8",) if self.byte_product else (self.integer_dot_left,) if self.integer_dot else ("int8", "uint8")
+        """The types of byte that its products take as their left operand, the best first."""
+        if self.pair_product:
+            return ("uint8",) if self.byte_product else ("uint8", "int8")
+        return (self.integer_dot_left,) if self.integer_dot else ("int8", "uint8")
 
     @property
     def cpu(self) -> bool:

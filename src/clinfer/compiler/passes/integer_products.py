@@ -4,7 +4,7 @@ What only moves or picks such values does so on the bytes, so a quantization tha
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from clinfer.compiler.passes.quantization import (
     quantized_from,
 )
 from clinfer.compiler.passes.rewrite import layers_of, rewrite, scalar_of, sole_consumers, split_constant
-from clinfer.graph import Builder, Graph, Tensor
+from clinfer.graph import Builder, DType, Graph, Tensor
 from clinfer.graph.dequantized import Dequantized, as_dequantized
 from clinfer.graph.operators.movement import VIEWS
 
@@ -28,16 +28,16 @@ _INT32 = 2**31
 _DEEPEST_JOIN = 8
 
 
-def use_integer_products(graph: Graph, left_bytes: Sequence[str]) -> Graph:
-    """Activations are quantized to one of `left_bytes`, which are the types that the target's products take."""
-    return rewrite(graph, _Rule(graph, left_bytes).replace)
+def use_integer_products(graph: Graph, byte: str) -> Graph:
+    """Activations are quantized to `byte`, whichever type the model names."""
+    return rewrite(graph, _Rule(graph, np.dtype(byte)).replace)
 
 
 class _Rule:
     """The walk, which knows the bytes behind each float of the old graph."""
 
-    def __init__(self, graph: Graph, left_bytes: Sequence[str]) -> None:
-        self.left_bytes, self.sole = left_bytes, sole_consumers(graph)
+    def __init__(self, graph: Graph, byte: DType) -> None:
+        self.byte, self.sole = byte, sole_consumers(graph)
         self.behind: dict[Tensor, Quantized] = {}
         self.retyped: dict[Tensor, Tensor] = {}
         """For old bytes, the same steps in the other type."""
@@ -47,9 +47,8 @@ class _Rule:
     def replace(self, b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | None:
         if found := quantized_from(node):
             x, grid = found
-            if grid.dtype.name not in self.left_bytes:
-                dtype = np.dtype(self.left_bytes[0])
-                lifted = Grid(dtype, grid.scale, grid.zero + np.iinfo(dtype).min - np.iinfo(grid.dtype).min)
+            if grid.dtype != self.byte:
+                lifted = Grid(self.byte, grid.scale, grid.zero + np.iinfo(self.byte).min - np.iinfo(grid.dtype).min)
                 self.retyped[node] = self._quantized(b, x, lifted, new)
             return self._quantized(b, x, grid, new)
         if old := dequantized_from(node):

@@ -33,7 +33,7 @@ def beyond_half(graph: Graph, fits: Callable[[Constant], bool]) -> set[Tensor]:
 
 
 def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor], all_matrices: bool) -> set[Tensor]:
-    """Left out are the large tensors, positions and angles, the scales of integer sums, the named layers, and small constants.
+    """Left out are the large tensors, positions and angles, integer sums' scales, named layers and small constants.
 
     With `all_matrices`, a product's weights are halved however few they are, as tensor cores take no others.
     """

@@ -1,11 +1,14 @@
 """The walk that every pass shares."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from clinfer.graph import Builder, Graph, Layer, Tensor
+from clinfer.graph import Builder, Constant, Graph, Layer, Tensor
 
 Rule = Callable[[Builder, Tensor, Mapping[Tensor, Tensor]], Tensor | None]
 """Gets a node of the old graph and what its ancestors have become. Gives what it becomes, or None to keep it."""
+Verdict = Callable[[Callable[[Constant], Any], Constant], Any]
+"""Applies a test to a constant, or remembers what it gave."""
 
 
 def rewrite(graph: Graph, rule: Rule, inputs: Mapping[Tensor, Tensor] | None = None) -> Graph:

@@ -63,6 +63,9 @@ def _without_zero_point(
         if known is None or not byte.min <= -known <= byte.max:
             return None
         attrs |= {"fill": -int(known)} if known else {}
+    if [each.op for each in views] == ["transpose"] and stored.shape == shape:
+        stored = with_inputs(b, views.pop(), [stored])
+        shape = stored.shape
     # A node of its own, which only products read: so it is always stored as bytes.
     moved = b.cast(stored, np.int32)
     moved = b.reshape(b.add(moved, lift) if lift else moved, shape)

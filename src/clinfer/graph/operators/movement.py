@@ -104,7 +104,7 @@ def _gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
 def _infer_resample(x: Tensor, indices: Tensor, weights: Tensor, *, axis: int) -> Signature:
     require(indices.rank == 2 and indices.shape == weights.shape, "its tables must both be [outputs, taps]")
     require(indices.dtype == np.int32, "its indices must be int32")
-    require(x.dtype.kind == weights.dtype.kind == "f", "it does not take {}", x.dtype)
+    require(x.dtype.kind == weights.dtype.kind != "b", "it does not take {}", x.dtype)
     return replaced(x.shape, axis, indices.shape[0]), x.dtype
 
 

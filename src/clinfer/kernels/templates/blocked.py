@@ -378,7 +378,8 @@ def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
         return item * (-(-items // target.compute_units) + 0.1 * (target.compute_units > 1))
 
     best = []
-    tiles = [each for each in tiles_for(rows, target) if not product.dense or each.width == target.panel_width]
+    tiles = tiles_for(rows, target, product.together(target.lanes, target))
+    tiles = [each for each in tiles if not product.dense or each.width == target.panel_width]
     for tile in sorted(tiles, key=arithmetic)[:6]:
         shares = [
             (down, across)

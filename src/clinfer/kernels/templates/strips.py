@@ -288,7 +288,7 @@ def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
 
     # With free extents, the work-items seldom come out even among the threads.
     fixed, best = is_fixed(picture.images, picture.lines, picture.pixels), []
-    tiles = tiles_for(pixels, target)
+    tiles = tiles_for(pixels, target, Product(computation).together(target.lanes, target))
     for tile in sorted(tiles, key=lambda tile: line_cycles(tile) * -(-picture.filters // tile.width))[:4]:
         across = even_shares(-(-picture.filters // tile.width))
         blockings = [Strips(*tile, down, panels) for down in even_shares(lines) for panels in across]
