@@ -49,6 +49,11 @@ def joining_network(m):
     return [conv(m, padded, 20, 7, 3, pads=[0] * 4, strides=[2, 1])]
 
 
+def upsampling(m):
+    x = m.node("Relu", m.node("ConvTranspose", m.floats(1, 6, 4, 5), m.normal(6, 8, 2, 2), m.normal(8), strides=[2, 2]))
+    return [m.node("ConvTranspose", x, m.normal(8, 5, 3, 3), strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 1])]
+
+
 def projections(m):
     x, heads = m.floats(2, 9, 48), []
     for width in (48, 48, 16):
@@ -121,7 +126,11 @@ def assert_equal_but_for_ties(model, got, wanted):
         assert len(np.unique(array)) > 20 and steps.max() <= 1 and steps.mean() <= 0.02, name
 
 
-OTHERS = {"joining": (joining_network, 0, "uint8", "int8", False), "projections": (projections,)}
+OTHERS = {
+    "upsampling": (upsampling,),
+    "joining": (joining_network, 0, "uint8", "int8", False),
+    "projections": (projections,),
+}
 
 
 @pytest.fixture

@@ -194,7 +194,7 @@ class Builder:
         if kept := packed.follow(op, inputs, attrs, shape, dtype):
             return self._tensor_of(kept)
         self._budget.add_fold(_fold_cost(op, inputs, attrs, math.prod(shape)))
-        if isinstance(constants[0], Dequantized) and (moved := constants[0].follow(op, attrs, shape)):
+        if isinstance(constants[0], Dequantized) and (moved := constants[0].follow(op, constants[1:], attrs, shape)):
             return self._tensor_of(moved)
         if max(math.prod(shape), *(source.size for source in inputs)) <= SMALL:
             return self.constant(compute(op, attrs, dtype, *(constant.array() for constant in constants)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,21 +35,39 @@ class Dequantized(Constant):
         super().__init__(steps.shape, _SINGLE, scaled, (steps, scales), ("dequantized", axis))
         self.steps, self.scales, self.axis = steps, scales, axis
 
-    def follow(self, op: str, attrs: Mapping[str, Any], shape: Shape) -> Dequantized | None:
-        """An operator's result, if it is a transpose, or a reshape that leaves the scales' axis whole."""
-        axis = self.axis
-        if op not in ("reshape", "transpose"):
+    def follow(self, op: str, others: Sequence[Constant], attrs: Mapping[str, Any], shape: Shape) -> Dequantized | None:
+        """An operator's result, if it only moves the steps or adds zeros, and the scales still lie along one axis."""
+        axis, scales, dtype = self.axis, self.scales, self.steps.dtype
+        if op not in ("reshape", "transpose", "slice", "pad") or any(each.array().any() for each in others):
             return None
-        if axis is not None and op == "transpose":
+        if axis is None:
+            pass
+        elif op == "transpose":
             axis = attrs["order"].index(axis)
-        elif axis is not None:
-            place = math.prod(self.shape[:axis]), self.shape[axis]
-            axis = next((at for at, extent in enumerate(shape) if (math.prod(shape[:at]), extent) == place), None)
-            if axis is None:
+        elif op == "reshape":
+            if not (found := self._reshaped_scales(axis, shape)):
                 return None
-        dtype = self.steps.dtype
-        steps = Constant(shape, dtype, functools.partial(compute, op, attrs, dtype), (self.steps,), (op, attrs))
-        return Dequantized(steps, self.scales, axis)
+            axis, scales = found
+        elif shape[axis] != self.shape[axis] or (op == "slice" and attrs["steps"][axis] != 1):
+            return None
+        sources = self.steps, *(Constant.of(np.zeros((), dtype)) for _ in others)
+        steps = Constant(shape, dtype, functools.partial(compute, op, attrs, dtype), sources, (op, attrs))
+        return Dequantized(steps, scales, axis)
+
+    def _reshaped_scales(self, axis: int, shape: Shape) -> tuple[int, Constant] | None:
+        """The new axis that has all of the old one in it, if any, and the scales repeated along it."""
+        start, end = math.prod(self.shape[:axis]), math.prod(self.shape[: axis + 1])
+        for at, extent in enumerate(shape):
+            before = math.prod(shape[:at])
+            if start % before == 0 and before * extent % end == 0:
+                outer, inner = start // before, before * extent // end
+                recipe = functools.partial(_repeated, outer, inner)
+                return at, Constant((extent,), _SINGLE, recipe, (self.scales,), ("repeated", outer, inner))
+        return None
+
+
+def _repeated(outer: int, inner: int, scales: Array) -> Array:
+    return np.tile(np.repeat(scales, inner), outer)
 
 
 def as_dequantized(constant: Constant | None) -> Dequantized | None:

@@ -30,7 +30,8 @@ _DEEPEST_JOIN = 8
 
 def use_integer_products(graph: Graph, byte: str) -> Graph:
     """Activations are quantized to `byte`, whichever type the model names."""
-    return rewrite(graph, _Rule(graph, np.dtype(byte)).replace)
+    has_bytes = any(node.dtype in (np.int8, np.uint8) for node in graph.nodes)
+    return rewrite(graph, _Rule(graph, np.dtype(byte)).replace) if has_bytes else graph
 
 
 class _Rule:

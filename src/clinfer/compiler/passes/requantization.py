@@ -36,11 +36,18 @@ def cheapen_requantization(graph: Graph) -> Graph:
                 steps = _absorbed(b, x, scale, new, sole) or b.mul(new[x], 1 / scale)
             else:
                 steps = b.div(new[x], scale)
-        # An odd zero point would send ties to the odd neighbour, so that part of it comes after the rounding.
-        shifted = b.add(b.clip(steps, low, high), ROUNDER + zero - zero % 2)
-        return b.cast(b.add(b.node("bitcast", [shifted], dtype=np.dtype(np.int32)), zero % 2), node.dtype)
+        return b.cast(_rounded(b, steps, low, high, zero), node.dtype)
 
     return rewrite(graph, replace)
+
+
+def _rounded(b: Builder, steps: Tensor, low: float, high: float, zero: int) -> Tensor:
+    """An int32 whose lowest byte is round(clip(steps, low, high)) + zero."""
+    # An odd zero point would send ties to the odd neighbour, so that part of it comes after the rounding.
+    rounder = np.float32(ROUNDER + zero - zero % 2)
+    bits = b.node("bitcast", [b.add(b.apply("max", steps, low), float(rounder))], dtype=np.dtype(np.int32))
+    # Positive floats are ordered as their bits. Of a float's bound before an addition, LLVM makes a slow selection.
+    return b.add(b.apply("min", bits, int((np.float32(high) + rounder).view(np.int32))), zero % 2)
 
 
 def _inexact(graph: Graph) -> set[Tensor]:
