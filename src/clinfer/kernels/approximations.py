@@ -50,7 +50,9 @@ OPERATORS = (*_OF_TWO, "sigmoid", "tanh", "erf")
 
 
 def tolerates_approximations(computation: Computation) -> bool:
-    halves = all(stored == "float16" for _, stored in computation.outputs)
+    # The sums of a window's lines are in single precision only because they may be large.
+    sums = {at for at, each in enumerate(computation.steps) if each.op == "reduce" != computation.main.op}
+    halves = {stored for number, stored in computation.outputs if number not in sums} == {"float16"}
     truncates = any(each.op == "cast" and not each.dtype.startswith("float") for each in computation.steps)
     return halves and not truncates and _DECIDING.isdisjoint(each.op for each in computation.steps)
 

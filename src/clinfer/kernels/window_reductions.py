@@ -74,9 +74,13 @@ class ReducingWindow:
         kernel.share("float", "shared", self.group, lanes=self.lanes)
 
         position = self._place(variable("pixel", self.pixels))
-        element = self._scope_at(position, "totals[pixel]", axis)
-        element.write_outputs(self._is_whole)
-        added = element.apply(combine, total, element.read(step.inputs[0], position))
+        # Only the stores are under a condition. Compilers would move the sums there too, far from their loads.
+        safe, start = kernel.scope(), neutral(step.attr("combiner"), step.dtype)
+        tests, inside = safe.checked(position[axis], width)
+        element = self._scope_at(with_axis(position, axis, inside), "totals[pixel]", axis)
+        added = element.apply(combine, total, element.either(tests, element.read(step.inputs[0], position), start))
+        stores = element.inner()
+        stores.write_outputs(self._is_whole)
         result = kernel.scope(self.lanes)
         result.settle(position, {number: with_axis(position, axis, ZERO)})
         result.define(number, total)
@@ -89,15 +93,17 @@ class ReducingWindow:
             const int item = get_local_id(0), member = item / {teams};
             const int row = get_group_id(0) * {teams} + item % {teams};
             const int own = row % {vectors}, line = row / {vectors};
-            {total.type} {total} = {neutral(step.attr("combiner"), step.dtype)};
+            {total.type} {total} = {start};
             {over_tiles} {{
                 // If this were known not to change, all the weights would be kept in registers around the loop.
                 const int channel = own + (tile == INT_MAX - 1);
                 {self.sums}
                 {unrolled("pixel", self.pixels)} {{
-                    if ({position[-2]} < {width}) {{
-                        {element}
-                        {total} = {added};
+                    {safe}
+                    {element}
+                    {total} = {added};
+                    if ({" & ".join(tests) or 1}) {{
+                        {stores}
                     }}
                 }}
             }}

@@ -266,11 +266,14 @@ def _prefetch_next(kernel: KernelWriter, lanes: int, corner: Position, pixels: i
 def _tile(kernel: KernelWriter, lanes: int, first: Index, pixels: int, clear: bool = False) -> str:
     """So many pixels from `first` on. If `clear`, they and their windows are known to lie inside the line."""
     sums, total, position = _sums(kernel, lanes, first, pixels, clear)
+    width, target = kernel.computation.main.shape[-2], kernel.target
+    # A desktop GPU's compiler moves the sums under a needless test, and keeps all their operands in registers.
+    clear |= position[-2].below(width) and target.fast_local_memory and not target.cpu
     return f"""
         {sums}
         #pragma unroll
         for (int pixel = 0; pixel < {pixels}; pixel++) {{
-            if ({1 if clear else f"{position[-2]} < {kernel.computation.main.shape[-2]}"}) {{
+            if ({1 if clear else f"{position[-2]} < {width}"}) {{
                 {kernel.scope(lanes).finish(position, total)}
             }}
         }}"""
