@@ -5,7 +5,7 @@ Fusion computes a node as early as it can, so the kernel that rounds a value wou
 
 from collections.abc import Callable, Container, Sequence
 
-from clinfer.compiler.fusion import Group, is_stack, stored
+from clinfer.compiler.fusion import Group, stored
 from clinfer.compiler.passes.quantization import BYTES
 from clinfer.graph import DType, Tensor
 from clinfer.graph.tensor import ancestry
@@ -51,9 +51,9 @@ def _widened_from(wide: Tensor, group: Group) -> tuple[Tensor | None, list[Tenso
 
 
 def _can_widen(reader: Group, wide: Tensor, is_plain: bool) -> bool:
-    """Products read an operand many times over, and copy it as it lies in memory."""
+    """Products read an operand many times over, and copy it as it lies. A concatenation may be written in place."""
     anchor = reader.anchor
-    if not reader.is_kernel or is_stack(anchor) or anchor.op in ("scatter", "put"):
+    if not reader.is_kernel or anchor.op in ("concat", "scatter", "put"):
         return False
     if anchor.op not in ("conv", "matmul", "attention") or (is_plain and anchor.dtype == wide.dtype):
         return True
