@@ -5,8 +5,10 @@ import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from architectures import ARCHITECTURES
+from checks import require_close
 from core.onnx_builder import oracle
 from models import MODELS
+from quantized import QUANTIZED
 
 from clinfer import Session
 
@@ -73,3 +75,12 @@ def test_benchmark_set(context, name, precision):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architecture(context, name):
     check(context, ARCHITECTURES[name], "fp32", batch=1 if name == "ssdlite" else 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_full_size_qdq_model(context, name):
+    model = QUANTIZED[name]
+    feeds = model.feeds(2)
+    with Session(model.path(), context, backends=["fused"]) as session:
+        require_close(list(session.run(feeds).values()), list(expected(model, feeds).values()), "qdq")

@@ -24,7 +24,7 @@ from clinfer.kernels import Target
 FUSED = [each for each in CONFIGURATIONS if each.backend == "fused"]
 NVIDIA = Target("nvidia", 132, 1024, 48 << 10, 4)
 UNSIGNED = dataclasses.replace(TARGETS[1], integer_dot="int dot_bytes();", integer_dot_left="uint8")
-PAIRS = dataclasses.replace(TARGETS[0], pair_product="vpmaddwd")
+AVX2, VNNI = (dataclasses.replace(TARGETS[0], pair_product=each) for each in ("vpmaddwd", "vpdpwssd"))
 
 
 def conv(m, x, channels, filters, size=1, groups=1, **attrs):
@@ -159,7 +159,7 @@ def test_other_networks_on_a_device(fixture, case):
 def test_the_passes_keep_the_meaning(seed):
     model, feeds = quantized(*[*map(random_case, range(12)), *OTHERS.values()][seed])
     graph = traced(model, feeds)
-    changed = lowered(graph, Options(parse_backends(["fused"]), False), (NVIDIA, UNSIGNED, PAIRS, PAIRS)[seed % 4])
+    changed = lowered(graph, Options(parse_backends(["fused"]), False), (NVIDIA, UNSIGNED, AVX2, VNNI)[seed % 4])
     assert {node.dtype.name for node in changed.nodes if node.op in ("conv", "matmul")} == {"int32"}
     for wanted in (evaluate(graph, feeds), oracle(model)(feeds)):
         assert_equal_but_for_ties(model, evaluate(changed, feeds), wanted)
