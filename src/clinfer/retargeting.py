@@ -8,9 +8,13 @@ import re
 
 MARK = "//sm_90a "
 """Hides the rest of a line of assembly from the first build."""
+UNFINISHED = "trap; // until it is retargeted"
+"""Starts the code that has such lines. The first build then drops that code, and could never give wrong results."""
 
 
 def retargeted(ptx: bytes) -> bytes:
-    if b"setmaxnreg" in ptx:  # It is ignored unless the kernel starts with all the registers that it may have.
-        ptx = re.sub(rb"\.reqntid", b".minnctapersm 1\n.reqntid", ptx)
-    return re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(MARK.encode(), b"")
+    return (
+        re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx)
+        .replace(MARK.encode(), b"")
+        .replace(UNFINISHED.encode(), b"")
+    )

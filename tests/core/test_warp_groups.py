@@ -48,6 +48,8 @@ PRODUCTS = {
     "conv_grouped": conv((2, 15, 15, 96), (3, 3), 96, groups=6),
     "conv_dilated": conv((1, 20, 19, 64), (3, 2), 48, dilation=2, pads=[(3, 1), (0, 2)]),
     "conv_strided": conv((2, 23, 21, 40), (3, 3), 64, stride=2),
+    "conv_stem": conv((2, 131, 120, 3), (7, 7), 40, stride=2),
+    "bytes_stem": quantized((2, 191, 150, 3), (5, 5, 3, 24), stride=2),
     "conv_1d": conv((2, 301, 12), (5,), 24),
     "bytes": quantized((300, 400), (400, 200)),
     "bytes_3x3": quantized((2, 19, 23, 96), (3, 3, 96, 72)),
@@ -66,9 +68,23 @@ FREE = {
     "matmul": lambda n: matmul((n(), n(), 136), (136, 72)),
     "attention": lambda n: attention((n(), 2), n(), n(), 32),
 }
-on_hopper = pytest.mark.parametrize(
-    "fixture", [pytest.param(("gpu", Configuration("nvidia", "fused", "fp16")), marks=pytest.mark.gpu)], indirect=True
+SINGLE = (
+    "many_tiles odd_columns short_sum batched_weights residual scaled_channels tower conv_3x3 conv_grouped conv_stem"
 )
+
+
+def on_hopper(names, singles):
+    """Parametrises `fixture` and `name`."""
+    pairs = [*((name, "fp16") for name in names), *((name, "fp32") for name in singles)]
+    rows = [
+        pytest.param(("gpu", Configuration("nvidia", "fused", precision)), name, id=f"{name}-{precision}")
+        for name, precision in pairs
+    ]
+    return lambda test: pytest.mark.gpu(pytest.mark.parametrize(("fixture", "name"), rows, indirect=["fixture"])(test))
+
+
+def is_hoppers(schedule):
+    return "warp-group" in schedule.name or schedule.name == "fed-tiled"
 
 
 def drawing(seed):
@@ -76,9 +92,12 @@ def drawing(seed):
     chance = random.Random(seed)
 
     def choose(computation, schedule, target):
-        if "warp-group" not in schedule.name:
+        if not is_hoppers(schedule):
             return schedule
         fields = {"rows": (1, 2), "down": (1, 2, 3), "across": (1, 2), "depth": (32, 64, 128), "patches": (0, 1, 1)}
+        fields |= (
+            dict.fromkeys(("down", "across", "slices"), (1, 2, 3, 4, 6, 12)) if schedule.name == "fed-tiled" else {}
+        )
         fields |= schedule.options(computation, target)
         while True:
             changes = {name: chance.choice(values) for name, values in fields.items() if hasattr(schedule, name)}
@@ -88,24 +107,22 @@ def drawing(seed):
     return choose
 
 
-@on_hopper
+@on_hopper(PRODUCTS | ATTENTIONS, SINGLE.split())
 @pytest.mark.parametrize("seed", [None, 0, 1, 2])
-@pytest.mark.parametrize("name", PRODUCTS | ATTENTIONS)
 def test_results(fixture, name, seed):
     compilation = fixture.check(
         (PRODUCTS | ATTENTIONS)[name], choose=None if seed is None else drawing(f"{name}{seed}")
     )
-    assert any("warp-group" in x.schedule.name for x in compilation.scheduled.values()) == fixture.target.warp_groups
+    assert any(is_hoppers(x.schedule) for x in compilation.scheduled.values()) == fixture.target.warp_groups
 
 
-@on_hopper
+@on_hopper(FREE, ["conv", "matmul"])
 @pytest.mark.parametrize("seed", [None, 0])
-@pytest.mark.parametrize("name", FREE)
 def test_free_extents(fixture, name, seed):
     case = FreeCase(FREE[name], half=True)
     shapes = case.shapes(8, extents=(1, 7, 9, 17, 64, 65))
     compilations = fixture.check_shapes(case, shapes, choose=None if seed is None else drawing(name))
-    uses = ("warp-group" in x.schedule.name for each in compilations for x in each.scheduled.values())
+    uses = (is_hoppers(x.schedule) for each in compilations for x in each.scheduled.values())
     assert any(uses) == fixture.target.warp_groups
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from clinfer.compiler.barriers import barriers, keep_apart
 from clinfer.compiler.prefetching import prefetches
@@ -79,7 +79,8 @@ def chained_on_gpu(
                 joined += run
                 continue
             while run:
-                count = _room_for(map(passed, run), chain.most_arguments)
+                inlined = ([each.kernel] * chain.inlines(scheduled[each].code) for each in run)
+                count = min(_room_for(map(passed, run), chain.most_arguments), _room_for(inlined, chain.MOST_INLINED))
                 joined.append(persistent(run[:count], is_body))
                 run = run[count:]
         return joined
@@ -87,11 +88,11 @@ def chained_on_gpu(
     return _joined(commands, join)
 
 
-def _room_for(needs: Iterable[list[int]], most: int) -> int:
-    """How many of the first links one chain can hold, given the buffers that each needs as arguments."""
-    taken: set[int] = set()
-    for count, buffers in enumerate(needs):
-        taken.update(buffers)
+def _room_for(needs: Iterable[Sequence[Hashable]], most: int) -> int:
+    """How many of the first links one chain can hold, if it has room for so many of the things that they need."""
+    taken: set[Hashable] = set()
+    for count, needed in enumerate(needs):
+        taken.update(needed)
         if count and len(taken) > most:
             return count
     return count + 1

@@ -81,7 +81,9 @@ def lowered(graph: Graph, options: Options, target: Target, verdict: Verdict = o
     if across_layers:
         graph = cheapen_requantization(use_integer_products(graph, target.left_bytes[0]))
     graph = share_layouts(expand_weights(graph), options.is_decoder)
-    graph = optimise(graph, across_layers, target, winograd=target.cpu and across_layers and not options.half)
+    graph = optimise(
+        graph, across_layers, target, winograd=target.fast_local_memory and across_layers and not options.half
+    )
     if target.cpu and across_layers and not target.byte_product:
         graph = use_integer_winograd(graph, verdict)
     graph = widen_groups(graph, target, options.half)

@@ -12,6 +12,7 @@ from clinfer.kernels.templates.blocked_attention import BlockedAttention
 from clinfer.kernels.templates.broadcast import Broadcast, suits_broadcasts
 from clinfer.kernels.templates.direct import Direct
 from clinfer.kernels.templates.direct_attention import DirectAttention
+from clinfer.kernels.templates.fed_tiled import FedTiled, suits_feeding
 from clinfer.kernels.templates.frame import Frame
 from clinfer.kernels.templates.line import Line
 from clinfer.kernels.templates.map import Map
@@ -73,6 +74,8 @@ def template_for(computation: Computation, target: Target) -> type[Schedule]:
             return WarpGroupAttention
         return TensorAttention if step.op == "attention" else TensorCore
     if step.op in ("conv", "matmul") and target.contraction == Tiled.name:
+        if suits_feeding(computation, target):
+            return FedTiled
         if target.matrix_unit and target.matrix_unit.lanes <= target.max_group_size and has_half_operands(computation):
             return Matrix
         if target.block_reads and suits_broadcasts(computation, target):

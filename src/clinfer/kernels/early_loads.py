@@ -3,7 +3,7 @@
 A work-item with many sums would otherwise wait for memory once for each vector of them.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from clinfer.kernels.index import Index, Position
@@ -19,12 +19,13 @@ class _Load(NamedTuple):
 
 
 class _Deferring(Scope):
-    """A scope that leaves its whole, aligned loads to be placed elsewhere."""
+    """A scope that leaves its whole, aligned loads to be placed elsewhere. Its stores have a `condition`."""
 
     def __init__(self, writer: KernelWriter, lanes: int, known: Collection[str], loads: dict[str, _Load]) -> None:
         super().__init__(writer, lanes)
         self._variables, self._loads = known, loads
         self.used: list[_Load] = []
+        self.condition = "1"
 
     def fetch(self, memory: Memory, start: Index, lanes: int, aligned: bool) -> Value:
         words, pointer = lanes * BYTES[memory.stored] // 4, memory.pointer(str(start))
@@ -43,15 +44,16 @@ class _Deferring(Scope):
     def store(self, memory: Memory, offset: Index, value: Value) -> None:
         """As words, since the compiler cuts a vector of eight narrow elements in two."""
         start, words = offset.first_lane(), self.lanes * BYTES[memory.stored] // 4
-        if start is None or not start.multiple_of(self.lanes) or not 1 <= words < self.lanes:
-            super().store(memory, offset, value)
+        if start is None or not start.multiple_of(self.lanes) or not 1 <= words <= 4:
+            (plain := self.inner()).store(memory, offset, value)
+            self.lines.append(f"if ({self.condition}) {{\n{plain}\n}}")
             return
         kind, whole = vector_type("uint", words), self.named(value.spread(self.lanes))
         bits = f"as_{kind}({whole.converted(memory.stored)})"
         if memory.stored == "half":
             lanes = lanes_of(whole)
             bits = f"({kind})({', '.join(map('two_halves({}, {})'.format, lanes[::2], lanes[1::2]))})"
-        self.lines.append(f"*({memory.space} {kind}*)({memory.pointer(str(start))}) = {bits};")
+        self.lines.append(f"store_if{words}({memory.pointer(str(start))}, {bits}, {self.condition});")
 
     def _is_known(self, index: Index) -> bool:
         return all(self._is_known(x.inner) if x.inner else x.name in self._variables for x in index.terms)
@@ -65,13 +67,20 @@ class EarlyLoads:
         self._loads: dict[str, _Load] = {}
         self._tails: list[tuple[str, list[_Load], int]] = []
 
-    def add(self, condition: str, position: Position, total: Value) -> None:
+    def add(self, conditions: Sequence[str], position: Position, total: Value) -> None:
         scope = _Deferring(self._kernel, total.lanes, self._known, self._loads)
+        condition = " && ".join(conditions) or "1"
+        # Without a branch around each tail, the compiler can overlap them. Moved results have branches of their own.
+        if not any("moves" in dict(step.attrs) for step in scope.steps):
+            scope.condition, condition = condition, "1"
         scope.finish(position, total)
         self._tails.append((f"if ({condition}) {{\n{scope}\n}}", scope.used, total.lanes))
 
-    def write(self, spare: int) -> tuple[str, str]:
-        """The loads that so many registers can hold beside the sums, and the tails with the other loads among them."""
+    def write(self, spare: int, later: int = 0) -> tuple[str, str]:
+        """The loads that `spare` registers can hold beside the sums, and the tails with the other loads among them.
+
+        So many more registers are free `later`, when the sums are complete.
+        """
         waiting = list(self._loads.values())
         last_use = {load: at for at, (_, used, _) in enumerate(self._tails) for load in used}
 
@@ -84,6 +93,7 @@ class EarlyLoads:
             return started
 
         before, after = start(), []
+        spare += later
         for at, (tail, used, lanes) in enumerate(self._tails):
             after += [*start(used), tail]
             spare += lanes + sum(load.registers for load in set(used) if last_use[load] == at)

@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -107,6 +107,9 @@ class Staged(Schedule):
     @classmethod
     def _ranked(cls, computation: Computation, target: Target) -> list[Self]:
         product = Product(computation)
+        is_mixed = any(computation.is_half(each) for each in product.step.inputs) and cls.name == "tiled"
+        if is_mixed and target.async_copies:  # Halves that are widened pass through registers, and must not spill.
+            target = replace(target, async_copies=False, core=replace(target.core, tile_registers=120))
         return _ranked(cls, product.typical_sizes(), product.run_lanes, cls.operands(computation, target), target)
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:

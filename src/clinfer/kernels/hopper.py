@@ -70,11 +70,6 @@ HOPPER_FUNCTIONS = {
 }
 
 
-def set_registers(count: int, more: bool) -> str:
-    """The statement by which a warp group takes more registers from the work-group's pool, or gives some up."""
-    return f'__asm__ volatile("{MARK}setmaxnreg.{"inc" if more else "dec"}.sync.aligned.u32 {count};");'
-
-
 def pinned(array: str, count: int, scalar: str) -> str:
     """Keeps the compiler from moving any use of these registers across this point."""
     constraint = "+f" if scalar == "float" else "+r"

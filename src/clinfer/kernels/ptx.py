@@ -33,7 +33,19 @@ def _early_load(words: int) -> str:
         }}"""
 
 
+def _store_if(words: int) -> str:
+    kind, names = f"uint{words}".removesuffix("1"), [f"bits.s{at}" for at in range(words)] if words > 1 else ["bits"]
+    places = ", ".join(f"%{2 + at}" for at in range(words))
+    return f"""
+        static inline void store_if{words}(__global void* target, {kind} bits, int wanted) {{
+            __asm__ volatile("{{ .reg .pred p; setp.ne.b32 p, %1, 0; "
+                "@p st.global{f".v{words}" * (words > 1)}.u32 [%0], {{{places}}}; }}"
+                :: "l"(target), "r"(wanted), {", ".join(f'"r"({each})' for each in names)} : "memory");
+        }}"""
+
+
 PTX_FUNCTIONS = {
+    **{f"store_if{words}": _store_if(words) for words in (1, 2, 4)},
     **{f"early_load{words}": _early_load(words) for words in (1, 2, 4, 8)},
     "warp_uniform": """
         // A value that a warp's threads agree on. The compiler then knows so, and keeps what follows from it once.

@@ -4,21 +4,32 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from clinfer.kernels.copies import locate
-from clinfer.kernels.hopper import ALIGNMENT, set_registers, swizzled
+from clinfer.kernels.hopper import ALIGNMENT, WARP_GROUP, swizzled
 from clinfer.kernels.index import ZERO, Index, variable, vector
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import Size, is_fixed
 from clinfer.kernels.values import BYTES, Memory, Value
 from clinfer.kernels.writer import BARRIER, COPIES_UNDER_WAY, WARP, KernelCode, KernelWriter
+from clinfer.retargeting import MARK, UNFINISHED
+from clinfer.targets.target import Target
 
 MOST_STAGES = 16
 OWN_BYTES = ALIGNMENT + 512
 """Of local memory, beside the stages: room to align them, and the barriers."""
 CHAIN_BYTES = 10 << 10
 """Of local memory, which a chain keeps for itself."""
-FEEDER_REGISTERS, MULTIPLIER_REGISTERS = 88, 208
-"""How one and two warp groups share the registers, where the latter need more than an even share."""
+MOST_UNROLLED, MOST_HELD = 12, 4
+"""A feeder's copies whose addresses it keeps in registers, and its vectors that pass through them at a time."""
+
+
+def has_rings(target: Target) -> bool:
+    return target.warp_groups and target.max_group_size >= 4 * WARP_GROUP and target.local_memory >= 128 << 10
+
+
+def room_for_rings(target: Target) -> int:
+    """In bytes of local memory."""
+    return target.local_memory - OWN_BYTES - CHAIN_BYTES
 
 
 def aligned(nbytes: int) -> int:
@@ -56,7 +67,7 @@ class Ring(NamedTuple):
         return f"mbarrier_wait({self.full()} + 8, {self.name}_phase ^ 1);"
 
     def await_full(self) -> str:
-        return f"mbarrier_wait({self.full()}, {self.name}_phase);\nproxy_fence();"
+        return f"mbarrier_wait({self.full()}, {self.name}_phase);"
 
     def filled(self, only_copies: bool) -> str:
         if only_copies:
@@ -71,17 +82,22 @@ class Ring(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """An operand in a stage, `start` bytes in: slabs of `rows` swizzled rows of `row_bytes`."""
+    """An operand in a stage, `start` bytes in: slabs of `rows` rows of `row_bytes`, swizzled or padded."""
 
     start: int
     slabs: int
     rows: int
     row_bytes: int
     stored: str = "half"
+    is_padded: bool = False
+
+    @property
+    def pitch(self) -> int:
+        return self.row_bytes + 16 * self.is_padded
 
     @property
     def slab_bytes(self) -> int:
-        return self.rows * self.row_bytes
+        return self.rows * self.pitch
 
     @property
     def end(self) -> int:
@@ -108,8 +124,9 @@ def feed(
     flat = variable("turn", turns) * items * lanes + vector("item", items, lanes)
     line, along = flat.divide(run)
     slab, row = line.divide(tile.rows) if tile.slabs > 1 else (ZERO, line)
-    loop = unrolled("turn", turns) + f" if (turn * {items} + item < {count})" * (count % items != 0)
-    place = f"stage + {tile.start} + {swizzled(flat.with_lane(ZERO) * element, tile.row_bytes)}"
+    exists = f" if (turn * {items} + item < {count})" * (count % items != 0)
+    offset = (line * tile.pitch + along.with_lane(ZERO) * element) if tile.is_padded else flat.with_lane(ZERO) * element
+    place = f"stage + {tile.start} + {offset if tile.is_padded else swizzled(offset, tile.row_bytes)}"
     target = Memory(f"((__local {tile.stored}*)({place}))", tile.stored, "__local")
 
     def value(scope: Scope) -> Value:
@@ -119,18 +136,26 @@ def feed(
         copy = f"cp_async{lanes * element}({place}, {source.pointer}, {source.present});"
         if fill:
             copy = f"if ({source.present}) {copy}\nelse {target.store('0', fill.spread(lanes), True)}"
-        return f"{loop} {{\n{source.statements}\n{copy}\n}}", not fill
-    # All the loads come first, so that they are under way together.
-    scope = kernel.scope(lanes)
+        loop = unrolled("turn", turns).replace("unroll", "unroll" if turns <= MOST_UNROLLED else "unroll 4")
+        return f"{loop}{exists} {{\n{source.statements}\n{copy}\n}}", not fill
+    # Some loads come before any store, so that they are under way together.
+    scope, together = kernel.scope(lanes), min(turns, MOST_HELD)
     loaded = value(scope).spread(lanes)
-    held = loaded._replace(text=f"{kernel.fresh_name('held')}[turn]")
+    each = f"{unrolled('at', together)} {{\nconst int turn = first + at;\nif (turn * {items} + item < {count}) {{"
     statements = f"""
-        {held.type} {held.text.replace("turn", str(turns))};
-        {loop} {{
-            {scope}
-            {held} = {loaded};
-        }}
-        {loop} {target.store("0", held, True)}"""
+        #pragma unroll 1
+        for (int first = 0; first < {turns}; first += {together}) {{
+            {loaded.type} held[{together}] = {{0}};
+            {each}
+                    {scope}
+                    held[at] = {loaded};
+                }}
+            }}
+            {each}
+                    {target.store("0", loaded._replace(text="held[at]"), True)}
+                }}
+            }}
+        }}"""
     return statements, False
 
 
@@ -144,8 +169,6 @@ class Pipeline(NamedTuple):
     feeders: int
     multipliers: int
     tiles: Size
-    shares_registers: bool
-    """Whether the feeder gives registers to the multipliers, which a link of a chain cannot."""
 
     def groups(self, kernel: KernelWriter) -> int:
         return min(self.tiles, kernel.target.compute_units) if is_fixed(self.tiles) else kernel.target.compute_units
@@ -170,9 +193,8 @@ class Pipeline(NamedTuple):
             counts = f"mbarrier_init({full}, {ring.arrivals});\nmbarrier_init({full} + 8, {4 * self.multipliers});"
             opening += each_slot(ring, f"{counts}\n{first}")
             closing += each_slot(ring, f"mbarrier_inval({full});\nmbarrier_inval({full} + 8);")
-        # The next link of a chain uses this memory for something else.
-        closing = f"{BARRIER}\n{closing}" * (not self.shares_registers)
         body = f"""
+            {f'__asm__ volatile("{UNFINISHED}");' * any(MARK in each for each in kernel.functions)}
             const int item = get_local_id(0);
             const uint group = get_group_id(0), warp_number = warp_uniform(item / 32);
             const int own = warp_number / 4 - {self.feeders};
@@ -184,16 +206,16 @@ class Pipeline(NamedTuple):
             {BARRIER}
             {COPIES_UNDER_WAY}
             if (own < 0) {{
-                {set_registers(FEEDER_REGISTERS, more=False) * self.shares_registers}
                 {loop}
                     {feeding}
                 }}
                 __asm__ volatile("cp.async.wait_all;" ::: "memory");
             }} else {{
-                {set_registers(MULTIPLIER_REGISTERS, more=True) * self.shares_registers}
                 {loop}
                     {multiplying}
                 }}
             }}
+            // The next link of a chain uses this memory for something else.
+            {BARRIER}
             {closing}"""
         return kernel.finish(body, groups, WARP * warps)

@@ -3,6 +3,8 @@
 A mobile GPU has none, so its arena is mapped, and the driver keeps no copy of its own in between.
 """
 
+import functools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -14,14 +16,16 @@ from clinfer.graph import Array
 from clinfer.opencl import Buffer, Context, DeviceArray, PinnedMemory, Queue
 from clinfer.runtime.caches import CacheArray
 
-PIECE = 1 << 20
-"""Large arrays go in pieces, so that copying one to the staging area overlaps the transfer of another."""
+UNSTAGED = range(1 << 20, 12 << 20)
+"""The bytes of arrays that are left to the driver. It overlaps its own copying with the transfer, at less cost than
+waking threads has. Larger ones are worth the threads."""
 
 SMALL = 32 << 10
 """Up to this size, the calls cost more than the bytes."""
 
 MOST_STAGED = 256 << 20
-COPIERS = 4
+COPIERS = 5
+"""Threads beside the caller's."""
 _NO_BYTES: Array = np.empty(0, np.uint8)
 
 
@@ -41,7 +45,8 @@ class Transfers:
         self._arrivals: list[tuple[Array, Array]] = []
         self.maps = False
         """Whether large arrays are read and written where the device has them."""
-        self._unmapped: list[tuple[Buffer, int, Array]] = []
+        self._last: list[tuple[Buffer, int, Array]] = []
+        """The downloads that make the host wait, and so come last."""
         self._unfinished = False
 
     def begin(self) -> None:
@@ -56,7 +61,7 @@ class Transfers:
                 array = self._staging.array
                 self._view, self._address = array.data, array.ctypes.data
                 self._bytes = array  # Last, since its size is what lets the others be used.
-        self._used, self._arrivals, self._unmapped = 0, [], []
+        self._used, self._arrivals, self._last = 0, [], []
 
     def _room(self, nbytes: int) -> Array | None:
         """None until the staging area has grown to what the last run asked for."""
@@ -67,7 +72,21 @@ class Transfers:
         """A profile wants a command to time."""
         return self.maps and array.nbytes > SMALL and queue is self._context.queue
 
+    def _is_unstaged(self, array: Array) -> bool:
+        return self._staged and array.nbytes in UNSTAGED
+
+    def _copied(self, target: Array, source: Array) -> Iterator[slice]:
+        """Each piece, when it is there."""
+        size = -(-source.size // (4096 * (COPIERS + 1))) * 4096
+        first, *others = (slice(start, start + size) for start in range(0, source.size, size))
+        later = self._copiers.map(functools.partial(_copy, target, source), others)
+        yield _copy(target, source, first)
+        yield from later
+
     def upload(self, queue: Queue, array: Array, buffer: Buffer, offset: int) -> None:
+        if self._is_unstaged(array):
+            queue.write(buffer, array, offset=offset)
+            return
         start, room = self._used, self._room(array.nbytes)
         unwatched = not self._check_each and queue is self._context.queue  # A profile's queue needs every event.
         if unwatched and room is not None and 0 < room.size <= SMALL:
@@ -78,27 +97,29 @@ class Transfers:
                 np.copyto(there.view(array.dtype.newbyteorder("=")).reshape(array.shape), array)
         elif room is None:
             queue.write(buffer, array, offset=offset, blocking=False)
-        elif array.nbytes < 2 * PIECE:
+        elif array.nbytes < UNSTAGED.stop:
             np.copyto(room.view(array.dtype).reshape(array.shape), array)
             queue.write(buffer, room, offset=offset, blocking=False)
         else:
-            source = array.ravel().view(np.uint8)
-            for piece in self._copiers.map(lambda piece: _copied(room, source, piece), _pieces(room.size)):
+            for piece in self._copied(room, array.ravel().view(np.uint8)):
                 queue.write(buffer, room[piece], offset=offset + piece.start, blocking=False)
                 queue.flush()
 
     def download(self, queue: Queue, buffer: Buffer, offset: int, array: Array) -> None:
-        room = self._room(array.nbytes)
-        if self._is_mapped(queue, array):
-            self._unmapped.append((buffer, offset, array))
+        if self._is_mapped(queue, array) or self._is_unstaged(array):
+            self._last.append((buffer, offset, array))
             return
+        room = self._room(array.nbytes)
         queue.read(buffer, array if room is None else room, offset=offset, blocking=False)
         if room is not None:
             self._arrivals.append((array.reshape(-1).view(np.uint8), room))
 
     def end(self, queue: Queue) -> None:
-        while self._unmapped:
-            buffer, offset, array = self._unmapped.pop()
+        while self._last:
+            buffer, offset, array = self._last.pop()
+            if not self._is_mapped(queue, array):
+                queue.read(buffer, array, offset=offset)
+                continue
             with queue.mapped(buffer, "read", offset=offset, nbytes=array.nbytes) as there:
                 array.reshape(-1).view(np.uint8)[:] = there
         if self._check_each:
@@ -106,16 +127,15 @@ class Transfers:
         else:
             queue._wait_for_last()
         for target, room in self._arrivals:
-            if room.size < 2 * PIECE:
+            if room.size < UNSTAGED.stop:
                 target[:] = room
             else:
-                for copy in [self._copiers.submit(_copied, target, room, piece) for piece in _pieces(room.size)]:
-                    copy.result()
+                list(self._copied(target, room))
         self._unfinished, self._arrivals = False, []
 
     def end_if_unused(self) -> bool:
         """Ends without waiting for the queue, if no array of the host's is on its way."""
-        self._unfinished = self._used > 0
+        self._unfinished = self._used > 0 or bool(self._last)
         return not self._unfinished
 
     def _release_staging(self) -> None:
@@ -140,11 +160,6 @@ def downloaded(queue: Queue, value: Any) -> Any:
     return array
 
 
-def _pieces(nbytes: int) -> list[slice]:
-    size = max(PIECE, -(-nbytes // (2 * COPIERS * 4096)) * 4096)
-    return [slice(start, start + size) for start in range(0, nbytes, size)]
-
-
-def _copied(target: Array, source: Array, piece: slice) -> slice:
+def _copy(target: Array, source: Array, piece: slice) -> slice:
     target[piece] = source[piece]
     return piece

@@ -35,5 +35,5 @@ def optimise(graph: Graph, across_layers: bool, target: Target, winograd: bool =
     graph = reduce_global_pools(graph)
     if across_layers and shares_sums(target):
         graph = shorten_excitations(graph)
-    graph = stack_evenly(lower(use_winograd(graph) if winograd else graph))
+    graph = stack_evenly(lower(use_winograd(graph, not target.cpu) if winograd else graph))
     return reduce_by_lines(graph) if target.cpu else forward_new_entries(graph)

@@ -1,4 +1,4 @@
-"""Rearranges a network's input for tensor cores, which read whole vectors of halves or bytes.
+"""Rearranges a network's input for Hopper's products, which read whole vectors.
 
 The first convolution would gather its operand one number at a time, and again for each tap. Here one small kernel puts
 the pixels of a stride together as channels, and the convolution becomes one of stride 1 over those.
@@ -29,9 +29,9 @@ def regroup_stems(graph: Graph, half: bool) -> Graph:
         is_bytes = x.op == "cast" and x.inputs[0].dtype.name in ("int8", "uint8") and node.dtype == "int32"
         is_halves = node.dtype == "float16" or (half and node.dtype == "float32")
         is_awkward = weights.shape[-2] <= 4 or (x.dtype == "float32" and _is_input(x))
-        if gathered < LEAST_GATHERED or not is_awkward or not (is_bytes or is_halves):
+        if gathered < LEAST_GATHERED or not is_awkward or not (is_bytes or is_halves or node.dtype == "float32"):
             return None
-        return _regrouped(b, node, x.inputs[0] if is_bytes else x, weights, 16 if is_bytes else 8)
+        return _regrouped(b, node, x.inputs[0] if is_bytes else x, weights, 16 if is_bytes else 8 if is_halves else 4)
 
     return rewrite(graph, replace)
 

@@ -16,6 +16,8 @@ from clinfer.graph.dims import typical
 TILE, SPAN = 4, 6
 FEWEST_CHANNELS, FEWEST_INTEGER_CHANNELS = 32, 64
 """With fewer, the transforms cost more than they save."""
+GPU_CHANNELS, GPU_RESULTS = 128, 500_000
+"""The least for a GPU, where each transform is a kernel of its own and a trip through memory."""
 SMALLEST_SIDE = 12
 """On smaller pictures, reading four times the weights costs more than the multiplications saved."""
 LARGEST_OPERAND = 2**15 // 100
@@ -38,9 +40,11 @@ def _transforms() -> tuple[Array, Array, Array, Array]:
     return (interpolation / scales).round(), evaluation(3), evaluation(TILE).T, scales
 
 
-def use_winograd(graph: Graph) -> Graph:
+def use_winograd(graph: Graph, on_gpu: bool = False) -> Graph:
     def replace(b: Builder, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | None:
-        if node.dtype != np.float32 or not _suits(node, FEWEST_CHANNELS):
+        if node.dtype != np.float32 or not _suits(node, GPU_CHANNELS if on_gpu else FEWEST_CHANNELS):
+            return None
+        if on_gpu and typical(node.size) < GPU_RESULTS:
             return None
         for_input, for_filter, for_output, scales = _transforms()
         x, weights = (new[each] for each in node.inputs)

@@ -13,6 +13,7 @@ from clinfer.kernels.chains.functions import Link, arrays_in_pool, local_words, 
 from clinfer.kernels.chains.global_barrier import GLOBAL_BARRIER, WAITING_ITEM
 from clinfer.kernels.loops import unrolled
 from clinfer.kernels.schedule import Schedule
+from clinfer.kernels.sizes import typical
 from clinfer.kernels.writer import COPIES_UNDER_WAY, WEIGHTS_ONLY_ABOVE, KernelCode, program_text
 from clinfer.retargeting import MARK
 from clinfer.targets.target import Target
@@ -20,7 +21,9 @@ from clinfer.targets.target import Target
 # Beyond these, for each compute unit, a kernel outlasts its launch and is better off with the GPU's full occupancy.
 MOST_FLOPS = 2_000_000
 MOST_TENSOR_FLOPS = 8_000_000
-MOST_BYTES = 64_000
+MOST_BYTES = 400_000
+MOST_TURNS = 20
+"""The work-groups that one team takes after each other."""
 
 MOST_TEAMS = 8
 """Each team needs one of the sixteen hardware barriers."""
@@ -73,6 +76,8 @@ class PersistentKernel:
     """
 
     ITEMS = 512
+    MOST_INLINED = 36
+    """Kinds of link. The time to compile one function grows faster than its length."""
     _OWN_ARGUMENTS = 6
     """In units of 8 bytes."""
 
@@ -92,7 +97,12 @@ class PersistentKernel:
         most = MOST_TENSOR_FLOPS if schedule.name.startswith("tensor") else MOST_FLOPS
         short = flops <= most * self.groups and activation_bytes <= MOST_BYTES * self.groups
         fits = schedule.is_light and code.group_size % 32 == 0 and self._teams(code) > 0
-        return fits and (short or not schedule.needs_occupancy)
+        short = short and fits and typical(code.groups) <= MOST_TURNS * self._teams(code) * self.groups
+        return short or (fits and not schedule.needs_occupancy)
+
+    def inlines(self, code: KernelCode) -> bool:
+        """Whether a link must be part of the kernel's own function. In another, each wgmma would wait for the last."""
+        return MARK in code.source
 
     def program(self, links: Sequence[Link], arguments: int, prefetches: bool) -> tuple[str, list[int]]:
         """The source, and which of its kinds each link is."""
@@ -113,12 +123,12 @@ class PersistentKernel:
     def _teams(self, code: KernelCode) -> int:
         own = 1024 + 4 * WINDOW + 8 * self.most_arguments
         room = (self.target.local_memory - own) // 16 // (local_words(code) or 1)
-        return min(self.ITEMS // code.group_size, 1 if MARK in code.source else MOST_TEAMS, room)
+        return min(self.ITEMS // code.group_size, 1 if COPIES_UNDER_WAY in code.body else MOST_TEAMS, room)
 
     def _functions(self, codes: dict[str, KernelCode]) -> list[str]:
         teams = [
             f"""
-            static inline {"__attribute__((always_inline)) " * (MARK in code.source)}int {name}_team(
+            static inline {"__attribute__((always_inline)) " * self.inlines(code)}int {name}_team(
                 {_parameters(code)}, __global uint* counter, uint before, int team, int team_item, int team_group
             ) {{
                 const int team_size = {code.group_size};
@@ -135,8 +145,7 @@ class PersistentKernel:
         size, teams = code.group_size, self._teams(code)
         operands = ", ".join([*(each.name for each in code.operands), *(f"n{at}" for at in range(len(code.sizes)))])
         waits_itself, stride = WEIGHTS_ONLY_ABOVE in code.body or COPIES_UNDER_WAY in code.body, teams * self.groups
-        # In a function that is called, each wgmma would wait for the one before it.
-        is_inlined = MARK in code.source
+        is_inlined, is_last = self.inlines(code), f"(group += {stride}) >= places[this_item() >> 5].groups"
         inlining = "static inline __attribute__((always_inline))" if is_inlined else "__attribute__((noinline))"
         return f"""
             {inlining} int {name}({_parameters(code)}, __global uint* counter, Place* places) {{
@@ -152,7 +161,7 @@ class PersistentKernel:
                     const int team = whole / {size} % {teams}, item = whole % {size};
                     __local uint4* const own = pool + team * {local_words(code)};
                     if ({name}_team({operands}, fault, launch, own, counter, before, team, item, group)) return 1;
-                    if ({int(is_inlined)} || (group += {stride}) >= places[this_item() >> 5].groups) return 0;
+                    if ({"true" if COPIES_UNDER_WAY in code.body else is_last}) return 0;
                     {f'__asm__ volatile("bar.sync %0, {size};" :: "r"(team + 1) : "memory");' * bool(code.local_arrays)}
                 }}
             }}"""

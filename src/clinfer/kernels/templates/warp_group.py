@@ -8,64 +8,48 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 from clinfer.kernels.computation import Computation
+from clinfer.kernels.fed_product import Patch
 from clinfer.kernels.hopper import BLOCK, PART, WARP_GROUP
+from clinfer.kernels.problem import Problem
 from clinfer.kernels.product import Product
-from clinfer.kernels.rings import CHAIN_BYTES, MOST_STAGES, OWN_BYTES
+from clinfer.kernels.rings import MOST_STAGES, Tile, has_rings, room_for_rings
 from clinfer.kernels.schedule import Schedule
-from clinfer.kernels.sizes import is_fixed, typical
 from clinfer.kernels.templates.tensor_core import TensorCore
 from clinfer.kernels.templates.tiled import Tiled
-from clinfer.kernels.values import BYTES
-from clinfer.kernels.warp_group_writer import WarpGroupTiling, Window, left_type, write_product
+from clinfer.kernels.warp_group_product import FREE_REGISTERS, SIDE, Blocks, WarpGroupProduct
 from clinfer.kernels.words import has_half_operands
 from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
 
-WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
-LIGHT_SUMS = 96
+WIDTHS = (8, 16, 24, 32, 48, 64, 80, 96, 128, 144, 160, 192)
+MOST_SUMS = 96
+"""Of the 128 registers that a work-item has in a chain."""
+
+
+def _left_type(computation: Computation) -> str:
+    """Of the left tile's elements. Empty for integers that no byte holds."""
+    step = computation.main
+    if step.dtype != "int32":
+        return "half"
+    (low, high), fill = computation.bounds(step.inputs[0]), dict(step.attrs).get("fill", 0)
+    ranges = {"char": (-128, 127), "uchar": (0, 255)}
+    return next((name for name, (a, b) in ranges.items() if a <= min(low, fill) and max(high, fill) <= b), "")
+
+
+def _problem(computation: Computation) -> Problem:
+    return Problem.of(computation, _left_type(computation))
 
 
 def warp_group_template(computation: Computation, target: Target) -> "type[WarpGroup] | None":
     """None unless the right operand is weights, and the left one comes in vectors."""
-    if not target.warp_groups or computation.main.op not in ("conv", "matmul"):
+    if not has_rings(target) or computation.main.op not in ("conv", "matmul"):
         return None
     product = Product(computation)
-    if not product.packable or product.run_lanes < 4 or not WarpGroup.has_room(target):
+    if not product.packable or product.run_lanes < 4:
         return None
     if product.scalar == "int":
-        return ByteWarpGroup if product.weights_stored_as == "int8" and left_type(computation) else None
+        return ByteWarpGroup if product.weights_stored_as == "int8" and _left_type(computation) else None
     return WarpGroup if product.weights_stored_as == "float16" and has_half_operands(computation) else None
-
-
-class Problem(NamedTuple):
-    """What the estimate knows of a contraction, at its typical sizes. Depths count in bytes."""
-
-    batch: int
-    rows: int
-    columns: int
-    depth: int
-    run: int
-    picture: tuple[int, ...]
-    """The count, height and width of the results, if it may be computed from patches."""
-    window: Window | None
-    is_copied: bool
-    """Whether the left operand needs no arithmetic on its way to local memory."""
-    tail: int
-    """The operators that are fused after it."""
-    is_bytes: bool
-
-
-def _problem(computation: Computation) -> Problem:
-    product, step, element = Product(computation), computation.main, BYTES[left_type(computation) or "half"]
-    batch, rows, columns, depth = product.typical_sizes()
-    window = None
-    if len(product.window) == 2 and step.attr("strides") == (1, 1) and math.prod(product.window) > 1:
-        window = Window(product.window, step.attr("dilations")) if is_fixed(*product.window) else None
-    picture = tuple(map(typical, step.shape[:-1])) if window else ()
-    copied = computation.memory_behind(step.inputs[0]) is not None and product.left_bytes == element
-    tail = sum(4 if each.op in ("erf", "tanh", "sigmoid") else 1 for each in computation.steps if each.member) - 1
-    run = typical(product.run) * element
-    return Problem(batch, rows, columns, depth * element, run, picture, window, copied, tail, element == 1)
 
 
 @dataclass(frozen=True)
@@ -97,20 +81,23 @@ class WarpGroup(Schedule):
         return WARP_GROUP * (self.down * self.across + self.feeders)
 
     @property
-    def is_light(self) -> bool:
-        return self.rows * self.width // 2 <= LIGHT_SUMS
-
-    @property
     def needs_occupancy(self) -> bool:
         return False
 
-    @staticmethod
-    def has_room(target: Target) -> bool:
-        return target.max_group_size >= 4 * WARP_GROUP and target.local_memory >= 128 << 10
+    def patch(self, problem: Problem) -> Patch | None:
+        if not (self.patches and problem.window):
+            return None
+        wide = 2 if self.rows * self.down == 4 else 1
+        results = SIDE * self.rows * self.down // wide, SIDE * wide
+        return Patch(
+            results, tuple(n + (size - 1) * gap for n, size, gap in zip(results, *problem.window, strict=True))
+        )
 
-    def tiling(self, window: Window | None) -> WarpGroupTiling:
-        fields = self.rows, self.width, self.down, self.across, self.feeders, self.depth, self.slabs, self.stages
-        return WarpGroupTiling(*fields, window if self.patches else None, self.is_light)
+    def tiles(self, problem: Problem) -> tuple[Tile, Tile]:
+        patch = self.patch(problem)
+        left = Tile(0, self.slabs, math.prod(patch.pixels) if patch else BLOCK * self.rows * self.down, self.depth)
+        slabs = math.prod(problem.window.size) if patch and problem.window else self.slabs
+        return left, Tile(left.end, slabs, self.width * self.across, self.depth)
 
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
@@ -130,16 +117,17 @@ class WarpGroup(Schedule):
     def suits(self, problem: Problem, target: Target) -> bool:
         if self.width not in WIDTHS or self.depth not in (32, 64, 128) or not 2 <= self.stages <= MOST_STAGES:
             return False
-        if self.patches and not (problem.window and self.slabs == 1 and self.rows * self.down in (1, 2, 4)):
+        if self.patches and not (problem.window and self.slabs == 1 and self.rows * self.down <= 4):
             return False
-        warp_groups, nbytes = self.items // WARP_GROUP, self.stages * self.tiling(problem.window).right.end
-        if self.is_light:
-            return warp_groups <= 4 and nbytes + OWN_BYTES + CHAIN_BYTES <= target.local_memory
-        shares = self.feeders == 1 and warp_groups == 3 and self.rows * self.width <= 256
-        return shares and nbytes + OWN_BYTES <= target.local_memory
+        small = self.items <= 4 * WARP_GROUP and self.rows * self.width <= 2 * MOST_SUMS
+        return small and self.stages * self.tiles(problem)[1].end <= room_for_rings(target)
 
     def write(self, kernel: KernelWriter) -> KernelCode:
-        return write_product(kernel, self.tiling(_problem(kernel.computation).window))
+        problem, jobs = _problem(kernel.computation), (self.feeders, self.down * self.across)
+        left, right = self.tiles(problem)
+        left = left._replace(stored=_left_type(kernel.computation))
+        product = WarpGroupProduct(kernel, left, right, self.stages, jobs, self.patch(problem))
+        return product.write_blocks(Blocks(self.rows, self.width, self.down, self.across))
 
 
 @dataclass(frozen=True)
@@ -151,91 +139,99 @@ class ByteWarpGroup(WarpGroup):
 
 
 class Costs(NamedTuple):
-    """The estimate's coefficients, in cycles or bytes a cycle. They are fitted to timings on an H100."""
+    """The estimate's coefficients, in cycles or bytes a cycle. They are a least-squares fit to timings on Hopper."""
 
-    step: float = 200
+    start: float = 2900
+    step: float = 150
     copy: float = 10
-    lone_bandwidth: float = 50
-    shared_bandwidth: float = 4200
-    latency: float = 900
-    tile: float = 300
-    result: float = 5
-    operator: float = 1.5
-    launch: float = 6000
-    overlap: float = 0.15
+    lone_bandwidth: float = 58
+    shared_bandwidth: float = 8300
+    latency: float = 2100
+    tile: float = 78
+    result: float = 2.3
+    operator: float = 0.38
+    overlap: float = 0.012
+    narrow: float = 0.82
+    lone_tail: float = 5.3
+    two_stages: float = 0.41
+    ahead: float = 1400
+    hiding: float = 0.76
+    addend: float = 0.47
+    late_addend: float = 50
+    memory: float = 2500
+    product: float = 1.4
 
 
 def counts(schedule: WarpGroup, problem: Problem) -> tuple[int, int]:
     """The tiles, and the steps of each."""
-    tiling = schedule.tiling(problem.window)
     panels = problem.batch * -(-problem.columns // (schedule.width * schedule.across))
-    if not schedule.patches:
-        return panels * -(-problem.rows // tiling.height), -(-problem.depth // (schedule.depth * schedule.slabs))
-    (images, height, width), (tall, wide) = problem.picture, tiling.pixels
-    return panels * images * -(-height // tall) * -(-width // wide), -(-problem.run // schedule.depth)
+    if patch := schedule.patch(problem):
+        (images, height, width), (tall, wide) = problem.picture, patch.results
+        return panels * images * -(-height // tall) * -(-width // wide), -(-problem.run // schedule.depth)
+    row_groups = -(-problem.rows // (BLOCK * schedule.rows * schedule.down))
+    return panels * row_groups, -(-problem.depth // (schedule.depth * schedule.slabs))
 
 
 def cycles(schedule: WarpGroup, problem: Problem, units: int, cost: Costs) -> float:
-    tiling, (tiles, steps) = schedule.tiling(problem.window), counts(schedule, problem)
-    left, right, multipliers = tiling.left, tiling.right, schedule.down * schedule.across
-    waves, busy = -(-tiles // units), min(tiles, units)
+    """In a chain, from the end of the link before."""
+    (left, right), (tiles, steps) = schedule.tiles(problem), counts(schedule, problem)
+    waves, busy, multipliers = -(-tiles // units), min(tiles, units), schedule.down * schedule.across
     products = multipliers * schedule.rows * right.slabs * schedule.depth // PART
     # A product waits for the tensor cores, or for its operands to come from local memory.
-    multiplying = products * max(schedule.width / 2, BLOCK / 4 + schedule.width / 4) + cost.step
+    multiplying = cost.product * products * max(schedule.width / 2, BLOCK / 4 + schedule.width / 4) + cost.step
+
     copied = left.slabs * schedule.depth * (left.rows if schedule.patches else min(left.rows, problem.rows))
-    weights = right.slabs * right.slab_bytes
-    stay = problem.batch == 1 and tiling.width * schedule.across >= problem.columns and schedule.stages % steps == 0
-    fetching = (copied + weights / (waves if stay else 1)) / min(cost.lone_bandwidth, cost.shared_bandwidth / busy)
-    issuing = cost.copy * left.slabs * left.slab_bytes / 16 / WARP_GROUP / math.sqrt(schedule.feeders) + cost.step
+    weights, bandwidth = right.slabs * right.slab_bytes, min(cost.lone_bandwidth, cost.shared_bandwidth / busy)
+    stay = problem.batch == 1 and units % -(-problem.columns // right.rows) == 0 and schedule.stages % steps == 0
+    copies = left.slabs * left.slab_bytes / 16 / WARP_GROUP
     feeding = max(
-        fetching,
-        issuing,
-        cost.latency
-        / (schedule.stages - 1 if problem.is_copied else 1)
-        * (steps * waves > schedule.stages or not problem.is_copied),
+        (copied + weights / (waves if stay else 1)) / bandwidth, cost.copy * copies / math.sqrt(schedule.feeders)
     )
+    if not problem.is_copied:
+        feeding += cost.latency * math.ceil(copies / schedule.feeders / 4)
+    elif steps * waves > schedule.stages:
+        feeding = max(feeding, cost.latency / (schedule.stages - 1))
+    overlap = cost.overlap + cost.two_stages * (schedule.stages == 2 < steps * waves)
+    step = max(multiplying, feeding) + overlap * min(multiplying, feeding)
+
+    result = cost.result * math.pow(8 / math.gcd(schedule.width // 4, 8), cost.narrow) + cost.operator * problem.tail
+    tail = schedule.rows * schedule.width / 2 * (multipliers + cost.lone_tail) * result + cost.tile
     sums = schedule.rows * schedule.width / 2
-    narrow = 8 / math.gcd(schedule.width // 4, 8)
-    tail = sums * (multipliers + 0.5) * (cost.result * math.sqrt(narrow) + cost.operator * problem.tail) + cost.tile
-    step = max(multiplying, feeding) + cost.overlap * min(multiplying, feeding) * (
-        4 if schedule.stages == 2 < steps else 1
-    )
-    # The ring fills during the tail, and during the wait for the last kernel it fills with weights.
-    hidden = min(tail, min(schedule.stages, steps) * max(step - multiplying, 0))
-    ahead = min(min(schedule.stages, steps) * weights / cost.lone_bandwidth, steps * max(step - multiplying, 0), 1500)
-    first = copied / cost.lone_bandwidth + cost.launch * (not schedule.is_light)
-    return waves * (steps * step + tail) - (waves - 1) * hidden - ahead + first
+    tail += problem.addends * (cost.addend * sums * multipliers + cost.late_addend * max(2 * sums - FREE_REGISTERS, 0))
+    # The ring fills during the tail, and during the wait for the last link it fills with weights.
+    idle = min(schedule.stages, steps) * max(step - multiplying, 0)
+    ahead = min(min(schedule.stages, steps) * weights / bandwidth, idle, cost.ahead)
+    first = cost.start + min(multiplying, copied / bandwidth)
+    busy_for = waves * (steps * step + tail) - (waves - 1) * min(cost.hiding * tail, idle) - ahead
+    moved = problem.batch * problem.rows * (problem.run + problem.columns * problem.element * (1 + problem.addends))
+    return first + math.sqrt(math.hypot(busy_for**2, (moved / cost.memory) ** 2))
 
 
 def space(template: Any, problem: Problem, target: Target) -> Iterator[WarpGroup]:
     """Every schedule worth considering. Each has the most stages that it can use."""
-    steps = [
-        (128, slabs, 0) for slabs in (1, 2, 3, 4, 6, 8) if 128 * (slabs - 1) < problem.depth and problem.depth > 64
-    ]
+    steps = [(128, slabs, 0) for slabs in (1, 2, 3, 4, 6) if 128 * (slabs - 1) < problem.depth and problem.depth > 64]
     steps += [(depth, -(-problem.depth // depth), 0) for depth in (32, 64) if problem.depth <= 5 * depth]
     steps += [(depth, 1, 1) for depth in (32, 64, 128) if problem.window and depth < 2 * max(problem.run, 32)]
-    teams = [(1, 1), (2, 1), (1, 2), (3, 1)]
-    for rows, width, (down, across), (depth, slabs, patches) in itertools.product((1, 2), WIDTHS, teams, steps):
-        wasteful = width * across >= 2 * max(problem.columns, 5) or BLOCK * rows * down >= 4 * max(problem.rows, 17)
-        if wasteful or rows > down:
+    teams = [(1, 1, 1), (1, 1, 2), (1, 2, 1), (1, 3, 1), (2, 2, 1), (2, 3, 1)]
+    for (rows, down, across), width in itertools.product(teams, WIDTHS):
+        if width * across >= 2 * max(problem.columns, 5) or BLOCK * rows * down >= 4 * max(problem.rows, 17):
             continue
-        schedule = template(rows, width, down, across, 1, depth, slabs, 2, patches)
-        room = target.local_memory - OWN_BYTES - CHAIN_BYTES * schedule.is_light
-        tiles, count = counts(schedule, problem)
-        turns = count * -(-tiles // target.compute_units)
-        stages = min(room // schedule.tiling(problem.window).right.end, MOST_STAGES, max(turns, 2))
-        stages -= stages % count * (count <= stages and turns > stages)
-        schedule = replace(schedule, feeders=1 + (schedule.is_light and down < 3), stages=stages)
-        if schedule.suits(problem, target):
-            yield schedule
+        for depth, slabs, patches in steps:
+            schedule = template(rows, width, down, across, 2 if down < 3 else 1, depth, slabs, 2, patches)
+            tiles, count = counts(schedule, problem)
+            turns = count * -(-tiles // target.compute_units)
+            stages = min(room_for_rings(target) // schedule.tiles(problem)[1].end, MOST_STAGES // 2, max(turns, 2))
+            # Weights stay in a ring whose stages are a multiple of the steps.
+            stages -= stages % count * (3 <= stages - stages % count < turns)
+            if (schedule := replace(schedule, stages=stages)).suits(problem, target):
+                yield schedule
 
 
 @functools.lru_cache(maxsize=512)
 def ranked(template: Any, problem: Problem, target: Target) -> list[Any]:
     """The most promising schedules, one for each shape of tile."""
+    estimate = functools.partial(cycles, problem=problem, units=target.compute_units, cost=Costs())
     best: dict[tuple[int, ...], WarpGroup] = {}
-    for each in sorted(
-        space(template, problem, target), key=lambda x: cycles(x, problem, target.compute_units, Costs())
-    ):
+    for each in sorted(space(template, problem, target), key=estimate):
         best.setdefault((each.rows, each.width, each.down, each.across, each.patches), each)
     return list(best.values())[:16]

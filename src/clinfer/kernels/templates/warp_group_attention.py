@@ -12,25 +12,25 @@ from clinfer.kernels.heads import Heads, Reader
 from clinfer.kernels.hopper import BLOCK, PART, WARP_GROUP, Wgmma, descriptor, pinned
 from clinfer.kernels.index import ZERO, Index, variable, vector
 from clinfer.kernels.loops import unrolled
-from clinfer.kernels.rings import CHAIN_BYTES, MOST_STAGES, OWN_BYTES, Pipeline, Ring, Tile, aligned, feed
+from clinfer.kernels.rings import MOST_STAGES, Pipeline, Ring, Tile, aligned, feed, has_rings, room_for_rings
 from clinfer.kernels.schedule import Schedule
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, divides, typical
 from clinfer.kernels.templates.tensor_attention import TensorAttention
-from clinfer.kernels.templates.warp_group import WarpGroup
 from clinfer.kernels.values import Value, literal
 from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
 
-KEYS = (32, 48, 64, 80, 96, 112, 128)
+KEYS = (32, 48, 64, 80, 96)
 FEWEST_QUERIES = 48
 """With fewer, most of a block would be padding."""
-LIGHT_REGISTERS = 80
+FREE_REGISTERS = 88
+"""That a thread has for its scores, their weights and its mix."""
 
 
 def suits_warp_groups(computation: Computation, target: Target) -> bool:
     """A mask that differs from query to query is left to the template that skips the keys which it hides."""
-    if not target.warp_groups or computation.main.op != "attention" or not WarpGroup.has_room(target):
+    if not has_rings(target) or computation.main.op != "attention":
         return False
     heads = Heads(computation)
     return not heads.votes and typical(heads.queries) >= FEWEST_QUERIES and max(heads.depth, heads.width) <= 128
@@ -49,20 +49,14 @@ class WarpGroupAttention(Schedule):
     """
 
     name = "warp-group-attention"
-    switches = ("light",)
     replaces = TensorAttention
     down: int
     keys: int
     stages: int
-    light: int
 
     @property
     def items(self) -> int:
         return WARP_GROUP * (self.down + 1)
-
-    @property
-    def is_light(self) -> bool:
-        return bool(self.light)
 
     @property
     def needs_occupancy(self) -> bool:
@@ -71,28 +65,28 @@ class WarpGroupAttention(Schedule):
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
         heads = Heads(computation)
-        choices = itertools.product((1, 2, 3), KEYS, (4, 3, 2), (1, 0))
+        choices = itertools.product((1, 2, 3), KEYS, (6, 4, 3, 2))
         fitting = (each for each in itertools.starmap(cls, choices) if each._suits(heads, target))
         return min(fitting, key=lambda each: each._cycles(heads, target))
 
     def _cycles(self, heads: Heads, target: Target) -> float:
-        """One warp group's products overlap another's softmax, and not its own."""
+        """A warp group's softmax overlaps its own mixing, and all the work of the others."""
         count, queries, keys = map(typical, (heads.count, heads.queries, heads.keys))
         waves = -(-count * -(-queries // (BLOCK * self.down)) // target.compute_units)
         products = self.keys * (heads.depth + heads.width) / 32
         softmax = self.keys * (5 + 2 * heads.masked) + heads.width
-        step = max(products + softmax + 300, self.down * (max(products, softmax) + 80))
-        return waves * (-(-keys // self.keys) * step + 500) + 8000 * (not self.light)
+        step = max(products / 2 + softmax + 450, self.down * (max(products, softmax) + 150))
+        return waves * (-(-keys // self.keys) * step + 500)
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
-        return {"down": (1, 2, 3), "keys": KEYS, "light": (0, 1), "stages": (2, 3, 4)}
+        return {"down": (1, 2, 3), "keys": KEYS, "stages": (2, 3, 4)}
 
     def fits(self, computation: Computation, target: Target) -> bool:
         return self.keys in KEYS and 2 <= self.stages <= MOST_STAGES and self._suits(Heads(computation), target)
 
     def _suits(self, heads: Heads, target: Target) -> bool:
-        roomy = self.down <= 3 and (self.keys + heads.width) // 2 <= LIGHT_REGISTERS if self.light else self.down == 2
-        return roomy and self._rings(heads)[1].end + OWN_BYTES + CHAIN_BYTES <= target.local_memory
+        roomy = self.down <= 3 and 3 * self.keys // 4 + heads.width // 2 <= FREE_REGISTERS
+        return roomy and self._rings(heads)[1].end <= room_for_rings(target)
 
     def _tiles(self, heads: Heads) -> tuple[Tile, Tile, Tile]:
         keys = _tile(0, self.keys, heads.depth)
@@ -111,7 +105,7 @@ class WarpGroupAttention(Schedule):
         place = f"const int query_group = tile % {groups}, head = tile / {groups};"
         first_query = variable("query_group", groups) * (BLOCK * self.down)
         feeding, multiplying = self._feeding(kernel, heads, first_query), self._attending(kernel, heads, first_query)
-        pipeline = Pipeline(self._rings(heads), 1, self.down, heads.count * groups, not self.light)
+        pipeline = Pipeline(self._rings(heads), 1, self.down, heads.count * groups)
         return pipeline.write(kernel, "", f"{place}\n{feeding}", f"{place}\n{multiplying}")
 
     def _feeding(self, kernel: KernelWriter, heads: Heads, first_query: Index) -> str:
@@ -186,9 +180,9 @@ class WarpGroupAttention(Schedule):
 
         query = descriptor("asking", f"(uint)own * {BLOCK * queries.row_bytes} + {part_of(queries)}", queries.row_bytes)
         key = descriptor("stage", part_of(keys), keys.row_bytes)
-        value = descriptor(
-            "stage", f"{values.start} + part * {16 * values.row_bytes}", values.row_bytes, next_slab=values.slab_bytes
-        )
+        steps, earlier = blocks(heads.keys, self.keys), f"((address + {ring.offset('last')}) / 16 & 0x3fff)"
+        offset = f"{values.start} + part * {16 * values.row_bytes}"
+        value = descriptor(earlier, offset, values.row_bytes, next_slab=values.slab_bytes)
         biased, factor = self._scores(kernel, heads)
         to_bits = literal(factor * math.log2(math.e), "float")
         # Under a mask the highest score may be so low that its product with a factor is infinite.
@@ -199,22 +193,36 @@ class WarpGroupAttention(Schedule):
         row += variable("lower", 2) * 8
         feature = variable("j", heads.width // 8) * 8 + vector("quad", 4, 2)
         result = Value("(float2)(mixed[4 * j + 2 * lower], mixed[4 * j + 2 * lower + 1]) * share", "float", 2)
+        pins = f"{pinned('weights', count // 2, 'uint')}\n{pinned('mixed', features, 'float')}"
+
+        def mix(adds: str) -> str:
+            return f"""
+                {unrolled("part", self.keys // 16)} {{
+                    const uint4 four = (uint4)({", ".join(f"weights[4 * part + {at}]" for at in range(4))});
+                    {mixing.name}(mixed, four, {value}, part || {adds});
+                }}
+                wgmma_commit();"""
+
         return f"""
-            const int warp = item / 32 % 4, line = item % 32 / 4, quad = item % 4;
+            const int warp = warp_number % 4, line = item % 32 / 4, quad = item % 4;
             const uint asking = (address + {query_ring.offset()}) / 16 & 0x3fff;
-            float mixed[{features}] = {{0}};
             // A thread has two queries, eight apart.
-            float highest[2] = {{-INFINITY, -INFINITY}}, total[2] = {{0}};
+            float mixed[{features}] = {{0}}, highest[2] = {{-INFINITY, -INFINITY}}, total[2] = {{0}};
+            uint weights[{count // 2}] = {{0}}, last = keys_slot;
             {query_ring.await_full()}
             #pragma unroll 1
-            for (int step = 0; step < {blocks(heads.keys, self.keys)}; step++) {{
+            for (int step = 0; step < {steps}; step++) {{
                 const uint stage = (address + {ring.offset()}) / 16 & 0x3fff;
-                float scores[{count}], base[2];
+                float scores[{count}], base[2], fade[2];
                 {ring.await_full()}
+                proxy_fence();
+                {pins}
                 wgmma_fence();
                 {unrolled("part", heads.depth // 16)} {scoring.name}(scores, {query}, {key}, part);
                 wgmma_commit();
-                wgmma_wait();
+                // The last step's values are mixed during this softmax. What the first step mixes is overwritten.
+                {mix("step > 1")}
+                wgmma_wait_for_older();
                 {pinned("scores", count, "float")}
                 {biased}
                 float2 top = (float2)(highest[0], highest[1]), other = top;
@@ -228,27 +236,26 @@ class WarpGroupAttention(Schedule):
                 {unrolled("lower", 2)} {{
                     const float now = lower ? top.y : top.x;
                     base[lower] = now == -INFINITY ? 0.0f : now;
-                    const float fade = quick_exp2((highest[lower] - base[lower]) * {to_bits});
+                    fade[lower] = quick_exp2((highest[lower] - base[lower]) * {to_bits});
                     highest[lower] = now;
-                    total[lower] *= fade;
-                    {unrolled("at", features)} if (at / 2 % 2 == lower) mixed[at] *= fade;
+                    total[lower] *= fade[lower];
                 }}
-                uint weights[{count // 2}];
                 {unrolled("at", count)} total[at / 2 % 2] += scores[at] = quick_exp2({exponent});
-                {unrolled("at", count // 2)} weights[at] = two_halves(scores[2 * at], scores[2 * at + 1]);
-                {pinned("weights", count // 2, "uint")}
-                {pinned("mixed", features, "float")}
-                wgmma_fence();
-                {unrolled("part", self.keys // 16)} {{
-                    const uint4 four = (uint4)({", ".join(f"weights[4 * part + {at}]" for at in range(4))});
-                    {mixing.name}(mixed, four, {value}, 1);
-                }}
-                wgmma_commit();
+                {pinned("scores", count, "float")}
                 wgmma_wait();
-                {pinned("mixed", features, "float")}
-                {ring.emptied()}
+                {pins}
+                if (step) {ring.emptied("last")}
+                {unrolled("at", features)} mixed[at] *= fade[at / 2 % 2];
+                {unrolled("at", count // 2)} weights[at] = two_halves(scores[2 * at], scores[2 * at + 1]);
+                last = keys_slot;
                 {ring.advance()}
             }}
+            {pins}
+            wgmma_fence();
+            {mix(f"{steps} > 1")}
+            wgmma_wait();
+            {pins}
+            {ring.emptied("last")}
             {query_ring.emptied()}
             {query_ring.advance()}
             float2 sum = (float2)(total[0], total[1]);
