@@ -120,3 +120,12 @@ def test_named_layers_stay_in_single_precision(context):
             traffic.append(sum(kernel.nbytes for kernel in session.profile(m.feeds).kernels))
     assert errors[1] < 1e-6 and 1e-5 < errors[0] < 3e-3
     assert traffic[0] < 0.6 * traffic[1]
+
+
+@pytest.mark.parametrize(("divisor", "stored"), [(4, "float16"), (9, "float16"), (3, "float32")])
+def test_a_gpu_stores_an_average_of_pixels_in_half(divisor, stored):
+    b = GraphBuilder(half=True)
+    total = b.pool(b.floats(1, 8, 8, 16), "sum", (2, 2), (2, 2), (1, 1), [(0, 0)] * 2)
+    y = b.conv(b.div(total, divisor), b.weights(3, 3, 16, 32), (1, 1), (1, 1), [(1, 1)] * 2)
+    *_, pool, _ = computations(b.graph(y), Target("nvidia", 132, 512, 200 << 10, 4), half=True)
+    assert [kind for _, kind in pool.outputs] == [stored]

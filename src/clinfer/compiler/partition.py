@@ -109,7 +109,7 @@ def partition(
     groups = fuse(graph, refuses, across_layers, target)
     exact = narrow_weights(graph, target, verdict) if target.cpu and not options.half else {}
     narrowed = dict(exact)
-    large = beyond_half(graph, partial(verdict, fits_half)) if options.half else set()
+    large = beyond_half(graph, partial(verdict, fits_half), not target.cpu) if options.half else set()
     if options.half:
         narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, large, target.matrix_instructions), HALF)
     narrowed |= narrow_operands(graph, partial(verdict, extremes), target)

@@ -1,12 +1,14 @@
 """Decides which tensors may be stored in half precision. Sums stay in single precision throughout."""
 
+import math
 from collections.abc import Callable, Collection
 
 import numpy as np
 
+from clinfer.compiler.passes.rewrite import scalar_of
 from clinfer.graph import Constant, Graph, Tensor
 from clinfer.graph.constant import SMALL
-from clinfer.graph.dims import typical
+from clinfer.graph.dims import is_symbolic, typical
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.graph.packed import Packed
 
@@ -23,13 +25,33 @@ def fits_half(constant: Constant) -> bool:
     return all(max(-float(each.min()), float(each.max())) <= LARGEST_HALF for each in constant.pieces())
 
 
-def beyond_half(graph: Graph, fits: Callable[[Constant], bool]) -> set[Tensor]:
-    """The tensors that may exceed half's range: sums, powers, extents, masks and what follows from them."""
+def beyond_half(graph: Graph, fits: Callable[[Constant], bool], small_averages: bool) -> set[Tensor]:
+    """The tensors that may exceed half's range: sums, powers, extents, masks and what follows from them.
+
+    With `small_averages`, an average of pixels is no larger than they are, so the products after it can be of halves.
+    """
     large: set[Tensor] = set()
     for node in graph.nodes:
         if node.dtype == np.float32 and _may_be_large(node, large, fits):
-            large.add(node)
+            averaged = _averaged(node) if small_averages else None
+            large.update([node] * (averaged is None or averaged in large))
     return large
+
+
+def _averaged(node: Tensor) -> Tensor | None:
+    """The picture, if the node divides a sum of its pixels by at least their number."""
+    factor = scalar_of(node.inputs[1]) if node.op in ("mul", "div") else None
+    if factor is None:
+        return None
+    x, count = node.inputs[0], 1
+    while x.attrs.get("combiner") == "sum" and x.op in ("pool", "reduce") and x.rank > 3:
+        if {0, x.rank - 1} & {*x.attrs.get("axes", ())}:
+            return None
+        count *= math.prod(x.attrs.get("window") or [x.inputs[0].shape[axis] for axis in x.attrs["axes"]])
+        x = x.inputs[0]
+    if x is node.inputs[0] or is_symbolic(count):
+        return None
+    return x if (abs(factor) >= count if node.op == "div" else abs(factor) * count <= 1 + 1e-6) else None
 
 
 def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor], all_matrices: bool) -> set[Tensor]:
