@@ -72,6 +72,19 @@ def test_only_a_small_pointwise_convolution_joins_the_window_before_it(shape, fi
     assert anchors(lambda b, x: conv(b, depthwise(b, x), filters), shape) == ["conv"] * count
 
 
+@pytest.mark.parametrize(("rows", "columns", "kernels"), [(8192, 512, ["max", "matmul"]), (65536, 64, ["matmul"])])
+def test_a_long_and_wide_product_reads_plain_memory(rows, columns, kernels):
+    assert anchors(lambda b, x: b.matmul(compose.relu(b, x), b.weights(256, columns)), (rows, 256)) == kernels
+
+
+def test_scaled_queries_are_projected_with_the_keys():
+    def projected(b, x):
+        queries, keys = (b.add(b.matmul(x, b.weights(8, 6)), b.weights(6)) for _ in "qk")
+        return b.add(b.reshape(b.mul(queries, 0.5), (7, 2, 3)), b.reshape(keys, (7, 2, 3)))
+
+    assert anchors(projected, (7, 8)).count("matmul") == 1
+
+
 def check(fixture, monkeypatch, block, channels, choose=None):
     """The typical shape of a free case is too large for a product to join a window by itself."""
     monkeypatch.setattr("clinfer.compiler.window_fusion.MOST_POINTWISE_WORK", 1 << 40)

@@ -19,6 +19,7 @@ from clinfer.compiler.row_fusion import RowFusion, plan_rows
 from clinfer.compiler.window_fusion import is_window, joins_window
 from clinfer.graph import Graph, Layer, Tensor
 from clinfer.graph.dims import is_symbolic, typical
+from clinfer.graph.flops import flops
 from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.graph.operators.movement import VIEWS
 from clinfer.targets.target import Target
@@ -30,6 +31,9 @@ CHEAP = 4
 """An inlined expression up to this cost may be computed several times over."""
 COSTLIEST = 48
 WIDEST_VECTOR = 16
+WIDE_PRODUCT = 256
+LONG_PRODUCT = 2_000_000_000
+"""From so many columns and flops on, asynchronous copies of the left operand are worth a kernel for its arithmetic."""
 
 _FINAL = "final"
 """The token of a member that nothing may follow."""
@@ -266,7 +270,7 @@ class _Fusion:
             elif self.copies_windows and _reads_joined_vectors(node, source):
                 limit = CHEAP
             elif kind is Kind.CONTRACTION:
-                limit = _contraction_limit(node)
+                limit = 0 if source is node.inputs[0] and self._wants_plain_operand(node) else _contraction_limit(node)
             elif node.op == "put":
                 limit = COSTLIEST
             elif node.op == "resample":
@@ -277,6 +281,11 @@ class _Fusion:
                 limit = COSTLIEST if node.op == "reduce" else 2 * COSTLIEST // len(node.inputs)
             if self._total_cost(source) > limit:
                 self._store(source)
+
+    def _wants_plain_operand(self, node: Tensor) -> bool:
+        if not (self.target and self.target.async_copies and node.op in ("conv", "matmul") and node.dtype == "float32"):
+            return False
+        return typical(node.shape[-1]) >= WIDE_PRODUCT and typical(flops(node)) >= LONG_PRODUCT
 
     def _store(self, tensor: Tensor) -> None:
         if stored(tensor) in self.cost:

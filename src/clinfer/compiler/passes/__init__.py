@@ -26,7 +26,9 @@ __all__ = ["optimise"]
 def optimise(graph: Graph, across_layers: bool, target: Target, winograd: bool = False) -> Graph:
     """Without `across_layers`, every layer of the model stays apart."""
     if across_layers:
-        graph = fuse_attention(merge_siblings(hoist_slices(graph)), target)
+        graph = hoist_slices(graph)
+        # A projection that is scaled, as some models' queries are, can join its siblings once that is folded.
+        graph = fuse_attention(merge_siblings(graph if target.cpu else fold_scaling(graph)), target)
     graph = sink_transposes(split_group_axes(graph))
     if across_layers:
         graph = fold_scaling(fold_padding(graph))
