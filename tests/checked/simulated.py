@@ -15,7 +15,9 @@ from checked.small_cases import SMALL, SWEPT
 from checked.stand_ins import STOOD_IN, SWEPT_BY_STAND_INS, StandInFixture, shallow
 from core.free_cases import ALL_FREE_CASES
 from core.harness import traced
+from core.test_in_place import halves, skipped, uneven
 from core.test_random_shapes import check_on_device
+from core.test_small_layers import BLOCKS
 from state.cache_models import FORMS, PAIRS
 from state.decoder_models import DECODERS
 from state.state_models import Oracle, assert_same
@@ -121,6 +123,14 @@ def test_changing_shapes(fixture, name):
 def test_random_models_at_changing_shapes(fixture, configuration, turn):
     seed = 500 + 3 * CONFIGURATIONS.index(configuration) + turn
     assert check_on_device(fixture, seed, 4, wandering(seed) if turn else None, edges=(0, 1, 1, 2, 3, 5, 9), most=3000)
+
+
+@pytest.mark.parametrize("configuration", [each for each in CONFIGURATIONS if each.family == "desktop"], ids=str)
+@pytest.mark.parametrize("block", [*BLOCKS, halves, skipped, uneven], ids=operator.attrgetter("__name__"))
+def test_fused_layers(fixture, block):
+    """Single precision takes the default schedules, and half precision others."""
+    shape = (1, 2, 6, 4) if block is skipped else (2, 2, 5, 12)
+    fixture.check(lambda b: block(b, b.floats(*shape)), TOLERANCE, wandering(1) if fixture.half else None)
 
 
 @pytest.mark.parametrize("configuration", CONFIGURATIONS[:2], ids=str)

@@ -1,6 +1,9 @@
 """Kernels that store straight into concatenations, upsampled tensors and crops, in the GPUs' families."""
 
+import numpy as np
+import onnx
 import pytest
+from c_export.programs import Export
 from core.harness import TARGETS, Configuration, GraphBuilder, assert_matches, compiler_for, matrix
 from core.onnx_builder import OnnxBuilder, oracle
 from core.test_persistent_plans import HOPPER, compiled
@@ -140,10 +143,34 @@ def test_a_comparison_sees_each_part(context, monkeypatch, faulty):
 
 
 @pytest.mark.slow
-def test_tuned_and_saved(context, tmp_path):
+def test_a_part_outlives_the_loop_that_starts_from_its_concatenation(context):
+    """The loop overwrites its state, and its body joins two results of its own."""
+    m, body = OnnxBuilder(), OnnxBuilder(1)
+    given = {"round": np.int64(0), "going": np.True_, "state": body.normal(5, 16)}
+    _, going, state = (body.feed(each, name=name) for name, each in given.items())
+    left = body.node("MatMul", state, body.normal(16, 8) / 4, name="left")
+    both = body.node("Concat", left, body.node("MatMul", left, body.normal(8, 8) / 3, name="right"), axis=1)
+    graph = onnx.load_from_string(body.model(body.node("Identity", going), both)).graph
+    first, second = (m.node("MatMul", m.floats(5, 8), m.normal(8, 8), name=name) for name in ("first", "second"))
+    last = m.node(
+        "Loop",
+        np.int64(3),
+        "",
+        m.node("Concat", first, second, axis=1),
+        body=onnx.compose.add_prefix_graph(graph, "body_"),
+    )
+    model = m.model(m.node("Add", m.node("MatMul", last, m.normal(16, 8)), first))
+    with Session(model, context, family="desktop") as session:
+        assert_matches(session.run(m.feeds), oracle(model)(m.feeds), 1e-4)
+
+
+@pytest.mark.slow
+def test_tuned_saved_and_exported(context, tmp_path):
     (model, feeds), tuning = joined_model(), {"tuning": "rapid", "tuning_file": tmp_path / "tuning.csv"}
     with Session(model, context, family="desktop", tuning_budget=2, **tuning) as session:
         assert_matches(session.run(feeds), oracle(model)(feeds), 1e-4)
         session.save(tmp_path / "model.clinfer")
+        with Export(session, tmp_path).start() as program:
+            assert_matches(program.run(feeds), oracle(model)(feeds), 1e-4)
     with Session(tmp_path / "model.clinfer", context) as session:
         assert_matches(session.run(feeds), oracle(model)(feeds), 1e-4)

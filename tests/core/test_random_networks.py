@@ -7,12 +7,16 @@ import pytest
 from core.harness import CONFIGURATIONS, TARGETS, assert_matches, compiler_for, matrix, traced
 from core.onnx_builder import oracle
 from core.random_networks import FIXED, random_network
+from core.test_random_graphs import assert_sound
 
+from clinfer.compiler.compiler import Compiler
 from clinfer.compiler.partition import lowered
 from clinfer.diagnosis.fixture import wandering
+from clinfer.executable import Chain
 from clinfer.formats import load_model
 from clinfer.graph import evaluate
 from clinfer.kernels import Target
+from clinfer.kernels.chains import PersistentKernel
 
 ON_GPUS = [each for each in CONFIGURATIONS if each.family != "cpu" and each.backend == "fused"]
 SHAPES = (FIXED, (3, 9, 4), (1, 2, 35))
@@ -46,3 +50,20 @@ def test_passes(first):
         graph = lowered(traced(model, feeds), compiler_for(target, half=seed % 2 == 0).options, target)
         with np.errstate(over="ignore"):
             assert_matches(evaluate(graph, feeds), oracle(model)(feeds), 1e-4, f"seed {seed}")
+
+
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.slow)], ids=["few", "many"])
+def test_no_link_of_a_chain_reads_what_is_written_beside_it(seeds):
+    target = dataclasses.replace(GPUS[-1], chains=True, warp_groups=True)
+    for seed in seeds:
+        model, feeds_at = random_network(seed, free=False)
+        compiler = Compiler(compiler_for(target, half=seed % 2 == 0).options, target, PersistentKernel(target))
+        compilation = compiler.compile(compiler.entry_point(load_model(model, None)), feeds_at(*FIXED))
+        assert_sound(compilation.executable)
+        kernels = compilation.partition.each_kernel()
+        for chain in (each for each in compilation.executable.commands if isinstance(each, Chain)):
+            written = set()
+            for link, row in zip(chain.links, chain.rows, strict=True):
+                written, kernel = set() if row.waits else written, kernels[link.number - 1]
+                assert written.isdisjoint(kernel.inputs), seed
+                written.update(kernel.outputs)
