@@ -1,7 +1,7 @@
 """Small layers inside a neighbour's kernel on a GPU: squeeze-and-excite, and norms and products after a window."""
 
 import pytest
-from core.harness import TARGETS, Configuration, GraphBuilder, compiler_for, matrix
+from core.harness import CONFIGURATIONS, TARGETS, GraphBuilder, compiler_for, matrix
 from core.test_in_place import conv
 from core.test_persistent_plans import HOPPER
 
@@ -9,7 +9,7 @@ from clinfer.diagnosis.fixture import wandering
 from clinfer.diagnosis.free_extents import FreeCase
 from clinfer.graph import compose
 
-WITH_TEAMS = [Configuration("desktop"), Configuration("desktop", "fused", "fp16"), Configuration("nvidia")]
+WITH_TEAMS = [each for each in CONFIGURATIONS if each.family in ("desktop", "nvidia")]
 
 
 def depthwise(b, x, size=3, stride=1):
