@@ -1,4 +1,4 @@
-"""Functions of floats in a few of NVIDIA's instructions each, for kernels whose results are rounded to half precision.
+"""Functions of floats in a few of NVIDIA's instructions each, for kernels whose results are rounded to halves or bytes.
 
 Their errors are a few units of a float's last place, and for `erf` and `tanh` under 1e-6 in all.
 """
@@ -50,11 +50,21 @@ OPERATORS = (*_OF_TWO, "sigmoid", "tanh", "erf")
 
 
 def tolerates_approximations(computation: Computation) -> bool:
+    """Its results must be halves, or the bytes of a sum, whose last bits differ between runtimes anyway."""
+    steps, anchor = computation.steps, computation.main.op
     # The sums of a window's lines are in single precision only because they may be large.
-    sums = {at for at, each in enumerate(computation.steps) if each.op == "reduce" != computation.main.op}
-    halves = {stored for number, stored in computation.outputs if number not in sums} == {"float16"}
-    truncates = any(each.op == "cast" and not each.dtype.startswith("float") for each in computation.steps)
-    return halves and not truncates and _DECIDING.isdisjoint(each.op for each in computation.steps)
+    sums = {at for at, each in enumerate(steps) if each.op == "reduce" != anchor}
+    results = {stored for number, stored in computation.outputs if number not in sums}
+    rounded = {"float16", *("int8", "uint8") * (anchor in ("conv", "matmul", "attention", "reduce"))}
+    casts = ((steps[each.inputs[0]].dtype, each.dtype) for each in steps if each.op == "cast")
+    truncates = any(source.startswith("float") and not result.startswith("float") for source, result in casts)
+    return bool(results) and results <= rounded and not truncates and _DECIDING.isdisjoint(each.op for each in steps)
+
+
+def float_of_bytes(x: Value) -> Value:
+    """Exact. The instruction for it runs at an eighth of the rate of these additions."""
+    words = x.converted("int")
+    return Value(f"as_{words.type.replace('int', 'float')}({words} + 0x4b400000) - 12582912.0f", "float", x.lanes)
 
 
 def approximated(op: str, a: Value, b: Value) -> Value:

@@ -1,13 +1,15 @@
 """What the estimates of Hopper's templates know of a contraction."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.product import Product
 from clinfer.kernels.sizes import is_fixed, typical
 from clinfer.kernels.values import BYTES
 
+_Choice = TypeVar("_Choice")
 _COSTLY = ("erf", "tanh", "sigmoid", "exp", "div")
 
 
@@ -38,6 +40,8 @@ class Problem(NamedTuple):
     """The bytes of an operand's element."""
     addends: int
     """The tensors of the result's size that the tail reads."""
+    is_free: bool = False
+    """Whether the rows follow a free dimension."""
 
     @classmethod
     def of(cls, computation: Computation, stored: str) -> "Problem":
@@ -51,4 +55,29 @@ class Problem(NamedTuple):
         run = typical(product.run) * element
         behind = computation.memory_behind(step.inputs[0])
         addends = sum(x.op == "input" and x.size == step.size and n != behind for n, x in enumerate(computation.steps))
-        return cls(batch, rows, columns, depth * element, run, picture, window, copied, tail, element, addends)
+        return cls(
+            batch,
+            rows,
+            columns,
+            depth * element,
+            run,
+            picture,
+            window,
+            copied,
+            tail,
+            element,
+            addends,
+            not is_fixed(product.rows),
+        )
+
+    def averaged(self, cycles: Callable[[_Choice, "Problem"], float]) -> Callable[[_Choice], float]:
+        """An estimate for the whole size class, so that no schedule wins by filling one size's last wave."""
+        sizes = [(self, 1.0), *((self._scaled(each), 0.5 / each) for each in (0.7, 1.5) if self.is_free)]
+        return lambda schedule: sum(weight * cycles(schedule, problem) for problem, weight in sizes)
+
+    def _scaled(self, factor: float) -> "Problem":
+        images, *sides = self.picture or (1,)
+        picture = (
+            (math.ceil(factor * images), *sides) if images > 1 else (1, *(math.ceil(n * factor**0.5) for n in sides))
+        )
+        return self._replace(rows=math.ceil(factor * self.rows), picture=picture)

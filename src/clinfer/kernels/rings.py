@@ -93,15 +93,16 @@ class Tile(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        return self.row_bytes + 16 * self.is_padded
+        """Of a padded tile, whose slabs lie side by side."""
+        return self.slabs * self.row_bytes + 16
 
     @property
     def slab_bytes(self) -> int:
-        return self.rows * self.pitch
+        return self.rows * self.row_bytes
 
     @property
     def end(self) -> int:
-        return self.start + aligned(self.slabs * self.slab_bytes)
+        return self.start + aligned(self.slabs * self.slab_bytes + 16 * self.rows * self.is_padded)
 
 
 def feed(
@@ -119,28 +120,47 @@ def feed(
     """
     element = BYTES[tile.stored]
     run = tile.row_bytes // element
-    count = tile.slabs * tile.rows * run // lanes
-    turns = -(-count // items)
-    flat = variable("turn", turns) * items * lanes + vector("item", items, lanes)
-    line, along = flat.divide(run)
-    slab, row = line.divide(tile.rows) if tile.slabs > 1 else (ZERO, line)
-    exists = f" if (turn * {items} + item < {count})" * (count % items != 0)
-    offset = (line * tile.pitch + along.with_lane(ZERO) * element) if tile.is_padded else flat.with_lane(ZERO) * element
-    place = f"stage + {tile.start} + {offset if tile.is_padded else swizzled(offset, tile.row_bytes)}"
-    target = Memory(f"((__local {tile.stored}*)({place}))", tile.stored, "__local")
+    each_slab = tile.rows * run // lanes
 
-    def value(scope: Scope) -> Value:
-        return read(scope, row, slab * run + along)
+    def dealt(count: int) -> tuple[int, Index, Index]:
+        """The turns in which the work-items take so many vectors, and the row and the place in it of each."""
+        turns = -(-count // items)
+        return turns, *(variable("turn", turns) * items * lanes + vector("item", items, lanes)).divide(run)
 
-    if kernel.computation.memory_behind(operand) is not None and (source := locate(kernel, lanes, tile.stored, value)):
-        copy = f"cp_async{lanes * element}({place}, {source.pointer}, {source.present});"
+    def place_of(slab: Index, row: Index, along: Index) -> Memory:
+        within = along.with_lane(ZERO) * element
+        if tile.is_padded:
+            offset = f"{row * tile.pitch + slab * tile.row_bytes + within}"
+        else:
+            offset = f"{slab * tile.slab_bytes} + {swizzled(row * tile.row_bytes + within, tile.row_bytes)}"
+        return Memory(f"((__local {tile.stored}*)(stage + {tile.start} + {offset}))", tile.stored, "__local")
+
+    # A work-item has the same rows in each slab, so what follows from those is worked out once for a tile.
+    slab, (turns, row, along) = variable("slab", tile.slabs), dealt(each_slab)
+    is_view = kernel.computation.memory_behind(operand) is not None
+    if source := is_view and locate(kernel, lanes, tile.stored, lambda scope: read(scope, row, slab * run + along)):
+        target = place_of(slab, row, along)
+        copy = f"cp_async{lanes * element}({target.name}, {source.pointer}, {source.present});"
         if fill:
             copy = f"if ({source.present}) {copy}\nelse {target.store('0', fill.spread(lanes), True)}"
-        loop = unrolled("turn", turns).replace("unroll", "unroll" if turns <= MOST_UNROLLED else "unroll 4")
-        return f"{loop}{exists} {{\n{source.statements}\n{copy}\n}}", not fill
+        statements = f"""
+            #pragma unroll {tile.slabs if tile.slabs * turns <= MOST_UNROLLED else 1}
+            for (int slab = 0; slab < {tile.slabs}; slab++) {{
+                #pragma unroll {turns if turns <= MOST_UNROLLED else 4}
+                for (int turn = 0; turn < {turns}; turn++) {{
+                    {f"if (turn * {items} + item >= {each_slab}) continue;" * (each_slab % items != 0)}
+                    {source.statements}
+                    {copy}
+                }}
+            }}"""
+        return statements, not fill
+
+    count = tile.slabs * each_slab
+    turns, line, along = dealt(count)
+    slab, row = line.divide(tile.rows) if tile.slabs > 1 else (ZERO, line)
     # Some loads come before any store, so that they are under way together.
     scope, together = kernel.scope(lanes), min(turns, MOST_HELD)
-    loaded = value(scope).spread(lanes)
+    loaded = read(scope, row, slab * run + along).spread(lanes)
     each = f"{unrolled('at', together)} {{\nconst int turn = first + at;\nif (turn * {items} + item < {count}) {{"
     statements = f"""
         #pragma unroll 1
@@ -152,7 +172,7 @@ def feed(
                 }}
             }}
             {each}
-                    {target.store("0", loaded._replace(text="held[at]"), True)}
+                    {place_of(slab, row, along).store("0", loaded._replace(text="held[at]"), True)}
                 }}
             }}
         }}"""

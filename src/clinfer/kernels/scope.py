@@ -190,7 +190,7 @@ class Scope:
         if step.op == "where":
             return arithmetic.where(*operands)
         if step.op == "cast":
-            return arithmetic.cast(operands[0], scalar, step.dtype == "bool")
+            return arithmetic.cast(operands[0], scalar, step.dtype == "bool", self.writer.target)
         if step.op == "bitcast":
             return arithmetic.bitcast(operands[0], scalar)
         if step.op == "not" and step.dtype == "bool":

@@ -17,7 +17,7 @@ from clinfer.kernels.problem import Problem
 from clinfer.kernels.product import Product
 from clinfer.kernels.rings import MOST_STAGES, Tile, has_rings, room_for_rings
 from clinfer.kernels.schedule import Schedule
-from clinfer.kernels.sizes import typical, widest
+from clinfer.kernels.sizes import widest
 from clinfer.kernels.templates.tiled import Tiled
 from clinfer.kernels.values import Value, vector_type
 from clinfer.kernels.writer import WARP, KernelCode, KernelWriter
@@ -27,6 +27,8 @@ WARPS = 12
 LINES, QUADS = 8, 4
 """A warp's threads, down and across."""
 FEWEST_ROWS = 16
+MOST_WORK = 11_500_000
+"""Multiplications for each compute unit. Beyond, `Tiled` is faster, as its work-groups overlap each other's tails."""
 FREE_REGISTERS = 100
 """That a multiplier has for its sums, its operands and its early loads."""
 
@@ -36,7 +38,9 @@ def suits_feeding(computation: Computation, target: Target) -> bool:
         return False
     product = Product(computation)
     is_single = product.packable and product.scalar == "float" and product.weights_stored_as == "float32"
-    return is_single and product.run_lanes >= 4 and typical(product.rows) >= FEWEST_ROWS and product.columns >= 16
+    _, rows, columns, _ = sizes = product.typical_sizes()
+    is_short = math.prod(sizes) <= MOST_WORK * target.compute_units
+    return is_single and is_short and product.run_lanes >= 4 and rows >= FEWEST_ROWS and columns >= 16
 
 
 @dataclass(frozen=True)
@@ -67,9 +71,10 @@ class FedTiled(Schedule):
 
     @property
     def tiles(self) -> tuple[Tile, Tile]:
-        row_bytes = 4 * self.depth * self.slices
-        left = Tile(0, 1, LINES * self.rows * self.down, row_bytes, "float", is_padded=True)
-        return left, Tile(left.end, 1, 4 * QUADS * self.vectors * self.across, row_bytes, "float")
+        row_bytes = math.gcd(4 * self.depth * self.slices, 128)
+        slabs = 4 * self.depth * self.slices // row_bytes
+        left = Tile(0, slabs, LINES * self.rows * self.down, row_bytes, "float", is_padded=True)
+        return left, Tile(left.end, slabs, 4 * QUADS * self.vectors * self.across, row_bytes, "float")
 
     @property
     def sums_bytes(self) -> int:
@@ -190,40 +195,47 @@ class _Writer(FedProduct):
 class Costs(NamedTuple):
     """The estimate's coefficients, in cycles or bytes a cycle. They are a least-squares fit to timings on Hopper."""
 
-    start: float = 3500
-    arithmetic: float = 1.15
-    load: float = 2.2
+    start: float = 2500
+    arithmetic: float = 1.2
+    load: float = 0.65
     step: float = 150
-    copy: float = 12
-    lone_bandwidth: float = 50
-    shared_bandwidth: float = 4200
-    latency: float = 900
-    tile: float = 300
-    result: float = 8
-    operator: float = 4
-    meeting: float = 10
-    overlap: float = 0.1
-    two_stages: float = 0.2
+    copy: float = 38
+    window_copy: float = 79
+    addend: float = 35
+    lone_bandwidth: float = 25
+    shared_bandwidth: float = 2800
+    latency: float = 970
+    tile: float = 56
+    result: float = 99
+    operator: float = 10
+    meeting: float = 46
+    overlap: float = 0.057
+    two_stages: float = 0.089
 
 
 def cycles(schedule: FedTiled, problem: Problem, units: int, cost: Costs) -> float:
     """In a chain, from the end of the link before."""
     left, right = schedule.tiles
     tiles = problem.batch * -(-problem.rows // left.rows) * -(-problem.columns // right.rows)
-    waves, steps = -(-tiles // units), -(-problem.depth // left.row_bytes)
+    step_bytes = left.slabs * left.row_bytes
+    waves, steps = -(-tiles // units), -(-problem.depth // step_bytes)
     sums, loads = 4 * schedule.rows * schedule.vectors, schedule.rows + 4 * schedule.vectors
-    copies = left.rows * left.row_bytes / 16 / WARP_GROUP
+    copies = left.rows * step_bytes / 16 / WARP_GROUP
     # A compute unit issues for four warps at a time, and they share its local memory.
     issuing, loading = cost.arithmetic * (4 * sums + loads) * WARPS / 4, cost.load * loads * WARPS
-    multiplying = schedule.depth / 4 * math.hypot(issuing**2, loading**2) ** 0.5 + cost.copy * copies + cost.step
+    multiplying = schedule.depth / 4 * math.hypot(issuing**2, loading**2) ** 0.5 + cost.step
+    multiplying += copies * (cost.copy if problem.run == problem.depth else cost.window_copy)
     bandwidth = min(cost.lone_bandwidth, cost.shared_bandwidth / min(tiles, units))
-    copied = min(left.rows, problem.rows) * left.row_bytes
-    feeding = max((copied + right.slab_bytes) / bandwidth, cost.latency / (schedule.stages - 1))
+    copied = min(left.rows, problem.rows) * step_bytes
+    feeding = max((copied + right.rows * step_bytes) / bandwidth, cost.latency / (schedule.stages - 1))
     feeding += cost.latency * math.ceil(copies / 4) * (not problem.is_copied)
     step = max(multiplying, feeding) + (cost.overlap + cost.two_stages * (schedule.stages == 2)) * min(
         multiplying, feeding
     )
-    tail = sums / schedule.slices * (cost.result + cost.operator * problem.tail) + cost.tile
+    tail = (
+        sums / schedule.slices * (cost.result + cost.operator * problem.tail + cost.addend * problem.addends)
+        + cost.tile
+    )
     tail += cost.meeting * (sums + 20) * (schedule.slices > 1)
     return float(cost.start + copied / bandwidth + waves * (steps * step + tail))
 
@@ -247,6 +259,7 @@ def space(problem: Problem, target: Target) -> Iterator[FedTiled]:
 def ranked(problem: Problem, target: Target) -> list[FedTiled]:
     """The most promising schedules, one for each shape of tile."""
     best: dict[tuple[int, ...], FedTiled] = {}
-    for each in sorted(space(problem, target), key=lambda each: cycles(each, problem, target.compute_units, Costs())):
+    estimate = problem.averaged(functools.partial(cycles, units=target.compute_units, cost=Costs()))
+    for each in sorted(space(problem, target), key=estimate):
         best.setdefault((each.rows, each.vectors, each.down, each.across), each)
     return list(best.values())[:16]

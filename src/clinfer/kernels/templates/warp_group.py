@@ -142,24 +142,26 @@ class Costs(NamedTuple):
     """The estimate's coefficients, in cycles or bytes a cycle. They are a least-squares fit to timings on Hopper."""
 
     start: float = 2900
-    step: float = 150
+    step: float = 210
     copy: float = 10
-    lone_bandwidth: float = 58
-    shared_bandwidth: float = 8300
-    latency: float = 2100
-    tile: float = 78
-    result: float = 2.3
-    operator: float = 0.38
-    overlap: float = 0.012
-    narrow: float = 0.82
-    lone_tail: float = 5.3
-    two_stages: float = 0.41
+    window_copy: float = 30
+    left: float = 1.2
+    lone_bandwidth: float = 57
+    shared_bandwidth: float = 5500
+    latency: float = 1100
+    tile: float = 77
+    result: float = 5.8
+    operator: float = 1.6
+    overlap: float = 0.061
+    narrow: float = 0.75
+    lone_tail: float = 0.69
+    two_stages: float = 0.63
     ahead: float = 1400
-    hiding: float = 0.76
-    addend: float = 0.47
-    late_addend: float = 50
-    memory: float = 2500
-    product: float = 1.4
+    hiding: float = 0.38
+    addend: float = 2
+    late_addend: float = 72
+    memory: float = 2300
+    product: float = 1.2
 
 
 def counts(schedule: WarpGroup, problem: Problem) -> tuple[int, int]:
@@ -185,7 +187,8 @@ def cycles(schedule: WarpGroup, problem: Problem, units: int, cost: Costs) -> fl
     stay = problem.batch == 1 and units % -(-problem.columns // right.rows) == 0 and schedule.stages % steps == 0
     copies = left.slabs * left.slab_bytes / 16 / WARP_GROUP
     feeding = max(
-        (copied + weights / (waves if stay else 1)) / bandwidth, cost.copy * copies / math.sqrt(schedule.feeders)
+        (cost.left * copied + weights / (waves if stay else 1)) / bandwidth,
+        (cost.copy if problem.run == problem.depth else cost.window_copy) * copies / math.sqrt(schedule.feeders),
     )
     if not problem.is_copied:
         feeding += cost.latency * math.ceil(copies / schedule.feeders / 4)
@@ -197,7 +200,9 @@ def cycles(schedule: WarpGroup, problem: Problem, units: int, cost: Costs) -> fl
     result = cost.result * math.pow(8 / math.gcd(schedule.width // 4, 8), cost.narrow) + cost.operator * problem.tail
     tail = schedule.rows * schedule.width / 2 * (multipliers + cost.lone_tail) * result + cost.tile
     sums = schedule.rows * schedule.width / 2
-    tail += problem.addends * (cost.addend * sums * multipliers + cost.late_addend * max(2 * sums - FREE_REGISTERS, 0))
+    tail += problem.addends * (
+        cost.addend * sums * multipliers + cost.late_addend * min(max(2 * sums - FREE_REGISTERS, 0), 40)
+    )
     # The ring fills during the tail, and during the wait for the last link it fills with weights.
     idle = min(schedule.stages, steps) * max(step - multiplying, 0)
     ahead = min(min(schedule.stages, steps) * weights / bandwidth, idle, cost.ahead)
@@ -230,7 +235,7 @@ def space(template: Any, problem: Problem, target: Target) -> Iterator[WarpGroup
 @functools.lru_cache(maxsize=512)
 def ranked(template: Any, problem: Problem, target: Target) -> list[Any]:
     """The most promising schedules, one for each shape of tile."""
-    estimate = functools.partial(cycles, problem=problem, units=target.compute_units, cost=Costs())
+    estimate = problem.averaged(functools.partial(cycles, units=target.compute_units, cost=Costs()))
     best: dict[tuple[int, ...], WarpGroup] = {}
     for each in sorted(space(template, problem, target), key=estimate):
         best.setdefault((each.rows, each.width, each.down, each.across, each.patches), each)

@@ -65,7 +65,7 @@ class WarpGroupAttention(Schedule):
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
         heads = Heads(computation)
-        choices = itertools.product((1, 2, 3), KEYS, (6, 4, 3, 2))
+        choices = itertools.product((1, 2, 3), KEYS, (6, 4, 3))
         fitting = (each for each in itertools.starmap(cls, choices) if each._suits(heads, target))
         return min(fitting, key=lambda each: each._cycles(heads, target))
 
@@ -79,10 +79,10 @@ class WarpGroupAttention(Schedule):
         return waves * (-(-keys // self.keys) * step + 500)
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
-        return {"down": (1, 2, 3), "keys": KEYS, "stages": (2, 3, 4)}
+        return {"down": (1, 2, 3), "keys": KEYS, "stages": (3, 4, 6)}
 
     def fits(self, computation: Computation, target: Target) -> bool:
-        return self.keys in KEYS and 2 <= self.stages <= MOST_STAGES and self._suits(Heads(computation), target)
+        return self.keys in KEYS and 3 <= self.stages <= MOST_STAGES and self._suits(Heads(computation), target)
 
     def _suits(self, heads: Heads, target: Target) -> bool:
         roomy = self.down <= 3 and 3 * self.keys // 4 + heads.width // 2 <= FREE_REGISTERS
@@ -210,12 +210,12 @@ class WarpGroupAttention(Schedule):
             float mixed[{features}] = {{0}}, highest[2] = {{-INFINITY, -INFINITY}}, total[2] = {{0}};
             uint weights[{count // 2}] = {{0}}, last = keys_slot;
             {query_ring.await_full()}
+            {ring.await_full()}
+            proxy_fence();
             #pragma unroll 1
             for (int step = 0; step < {steps}; step++) {{
                 const uint stage = (address + {ring.offset()}) / 16 & 0x3fff;
                 float scores[{count}], base[2], fade[2];
-                {ring.await_full()}
-                proxy_fence();
                 {pins}
                 wgmma_fence();
                 {unrolled("part", heads.depth // 16)} {scoring.name}(scores, {query}, {key}, part);
@@ -242,13 +242,19 @@ class WarpGroupAttention(Schedule):
                 }}
                 {unrolled("at", count)} total[at / 2 % 2] += scores[at] = quick_exp2({exponent});
                 {pinned("scores", count, "float")}
+                const uint present = keys_slot;
+                {ring.advance()}
+                // Waiting here also keeps the compiler from moving the next wait above the softmax.
+                if (step + 1 < {steps}) {{
+                    {ring.await_full()}
+                    proxy_fence();
+                }}
                 wgmma_wait();
                 {pins}
                 if (step) {ring.emptied("last")}
                 {unrolled("at", features)} mixed[at] *= fade[at / 2 % 2];
                 {unrolled("at", count // 2)} weights[at] = two_halves(scores[2 * at], scores[2 * at + 1]);
-                last = keys_slot;
-                {ring.advance()}
+                last = present;
             }}
             {pins}
             wgmma_fence();
