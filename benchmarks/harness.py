@@ -20,7 +20,7 @@ from relatives import RELATIVES
 from report import Failures, Row, print_setting, print_table
 
 import clinfer
-from clinfer.opencl import Context, Device
+from clinfer.opencl import Context, Device, DeviceArray
 from clinfer.tuning import LEVELS
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "make_parser",
     "no_results",
     "parse",
+    "resident",
     "runner",
     "tuned",
     "untuned",
@@ -152,3 +153,19 @@ def tuned(path: Path, feeds: Feeds, options: Options, **settings: Any) -> tuple[
 
 def runner(session: clinfer.Session, feeds: Feeds) -> Runner:
     return lambda: list(session.run(feeds).values())
+
+
+def resident(session: clinfer.Session, feeds: Feeds) -> Callable[[], None]:
+    """A run whose inputs and outputs stay on the device."""
+    context = session.context
+    assert context is not None
+    inputs = {name: DeviceArray(context.upload(array), array.shape, array.dtype) for name, array in feeds.items()}
+
+    def run() -> None:
+        outputs = session.run(inputs, on_device=True)
+        context.wait()
+        for output in outputs.values():
+            output.buffer.release()
+
+    run()
+    return run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import sys
 from contextlib import nullcontext
 from unittest import mock
 
@@ -59,33 +60,37 @@ def eager(module: nn.Module, feeds: Feeds, precision: str) -> Runner:
 
 
 class Replay:
-    """A module captured as a CUDA graph. Casts and changes of layout are inside the graph."""
+    """A module captured as a CUDA graph. Casts and changes of layout are inside the graph.
 
-    def __init__(self, module: nn.Module, feeds: Feeds, precision: str) -> None:
+    Its kernels are eager PyTorch's, or with `compiled` those of torch.compile.
+    """
+
+    def __init__(self, module: nn.Module, feeds: Feeds, precision: str, compiled: bool = False) -> None:
         self._module, self._precision = module, precision  # The graph holds only the weights' addresses.
         self._arrays = list(feeds.values())
         self._inputs = [torch.from_numpy(array).to(DEVICE, copy=True) for array in self._arrays]
-        torch.cuda.synchronize()
-        # cuDNN autotunes in these runs, which it cannot do during capture.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for _ in range(3):
-                self._forward()
-        torch.cuda.synchronize()
-        self._graph = torch.cuda.CUDAGraph()
-        # Seeing a capture, transformers builds an attention mask even for pictures, which rules out flash attention.
-        pictures = all(each.is_floating_point() for each in self._inputs)
-        hidden = mock.patch("torch.cuda.is_current_stream_capturing", return_value=False) if pictures else nullcontext()
-        with torch.cuda.graph(self._graph), hidden:
-            self._output = self._forward()
+        self._layout = _layout(module, precision)
+        forward = torch.compile(self._forward, dynamic=False) if compiled else self._forward
+        # Seeing a trace or a capture, transformers masks attention even for pictures, which rules out flash attention.
+        pictures = (
+            all(each.is_floating_point() for each in self._inputs) and "transformers.masking_utils" in sys.modules
+        )
+        with mock.patch("transformers.masking_utils.is_tracing", lambda *_: False) if pictures else nullcontext():
+            torch.cuda.synchronize()
+            # cuDNN and torch.compile autotune in these runs, which they cannot do during capture.
+            with torch.cuda.stream(torch.cuda.Stream()):
+                for _ in range(3):
+                    forward(*self._inputs)
+            torch.cuda.synchronize()
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._output = forward(*self._inputs)
 
-    def _forward(self) -> Tensor:
-        layout = _layout(self._module, self._precision)
-        inputs = [
-            each.to(DTYPES[self._precision], memory_format=layout) if each.ndim == 4 else _cast(each, self._precision)
-            for each in self._inputs
-        ]
+    def _forward(self, *given: Tensor) -> Tensor:
+        dtype = DTYPES[self._precision]
+        inputs = [x.to(dtype, memory_format=self._layout) if x.ndim == 4 else _cast(x, self._precision) for x in given]
         output: Tensor = self._module(*inputs)
-        return output.float()
+        return output.float().contiguous()
 
     def __call__(self) -> Outputs:
         for tensor, array in zip(self._inputs, self._arrays, strict=True):

@@ -23,10 +23,11 @@ from clinfer.opencl.quirks.inline_ptx import INLINE_PTX
 from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
 from clinfer.opencl.quirks.large_local_memory import LARGE_LOCAL_MEMORY
 from clinfer.opencl.quirks.quirk import Quirk
+from clinfer.opencl.quirks.wgmma import WGMMA
 from clinfer.targets.recognition import described_target
 from clinfer.tuning import Tuner
 
-_PRESUMED = CLANG_EXTENSIONS, IN_PROCESS, INLINE_PTX, LARGE_GROUPS, LARGE_LOCAL_MEMORY, GLOBAL_BARRIER
+_PRESUMED = CLANG_EXTENSIONS, IN_PROCESS, INLINE_PTX, LARGE_GROUPS, LARGE_LOCAL_MEMORY, GLOBAL_BARRIER, WGMMA
 """The quirks that have run on the hardware that they concern. Without a device, the others take the plain path."""
 
 

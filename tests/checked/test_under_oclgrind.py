@@ -17,7 +17,8 @@ from clinfer.kernels import Schedule, template_for
 from clinfer.targets.matrix_units import XMX_8
 
 WITH_INSTRUCTIONS = [dataclasses.replace(TARGETS[1], block_reads="offered", matrix_unit=XMX_8)]
-ONLY_ON_NVIDIA = {"tensor", "tensor-attention", "tensor-row"}
+ONLY_ON_HOPPER = {"warp-group", "byte-warp-group", "warp-group-attention", "fed-tiled"}
+ONLY_ON_NVIDIA = {"tensor", "tensor-attention", "tensor-row", *ONLY_ON_HOPPER}
 # Oclgrind cannot run all that the optimiser makes. It must never stop reporting, or later faults would pass.
 CHECKS = "--data-races --uninitialized --build-options -cl-opt-disable --num-threads 1 --max-errors 1000000"
 SHARES = ["desktop-fused-fp32", "desktop-fused-fp16", "mobile-fused", "not desktop-fused and not mobile-fused"]

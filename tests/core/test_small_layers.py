@@ -1,4 +1,4 @@
-"""Small layers inside a neighbour's kernel on a GPU: squeeze-and-excite, and norms and products after a window."""
+"""Small layers inside a neighbour's kernel on a GPU: squeeze-and-excite, and products after a window."""
 
 import pytest
 from core.harness import CONFIGURATIONS, TARGETS, GraphBuilder, compiler_for, matrix
@@ -32,10 +32,6 @@ def normalised(b, x):
     return [b.mul(compose.standardize(b, y, [-1], 1e-3), b.weights(x.shape[-1])), compose.mean(b, y, [-1])]
 
 
-def pooled_softmax(b, x):
-    return b.add(b.softmax(b.pool(x, "max", (3, 3), (1, 1), (1, 1), [(1, 1)] * 2), -1), x)
-
-
 def separable(b, x):
     """The depthwise convolution's result is wanted too."""
     y = compose.relu(b, depthwise(b, x))
@@ -57,12 +53,6 @@ def test_squeeze_and_excite_is_one_kernel_between_its_convolutions():
 )
 def test_only_little_work_is_repeated(shape, hidden, sums):
     assert anchors(lambda b, x: gated(b, x, hidden), shape) == ["reduce"] * sums + ["mul"]
-
-
-def test_a_norm_joins_the_window_before_it():
-    assert anchors(normalised, (1, 14, 14, 384)) == ["conv"]
-    assert "reduce" in anchors(normalised, (1, 14, 14, 2048))
-    assert "reduce" in anchors(normalised, (1, 14, 14, 384), TARGETS[2])
 
 
 @pytest.mark.parametrize(
@@ -102,7 +92,7 @@ def test_changing_shapes(fixture, monkeypatch, case):
     check(fixture, monkeypatch, case, 20)
 
 
-BLOCKS = (excited, normalised, pooled_softmax, separable)
+BLOCKS = (excited, normalised, separable)
 
 
 @matrix({f"{each.__name__}-{n}": (each, n) for each in BLOCKS for n in (7, 72, 200)}, WITH_TEAMS, quick=0, slow=1)

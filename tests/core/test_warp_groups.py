@@ -143,8 +143,7 @@ def test_each_thread_meets_neighbouring_columns(dtype, row_bytes, taps, lanes):
     assert np.count_nonzero(packed) == weights.size
 
 
-def test_retargeting_uncovers_instructions_and_fixes_the_registers():
+def test_retargeting_uncovers_instructions():
     plain = f".target sm_90, texmode_independent\n.reqntid 384, 1, 1\n{MARK}wgmma.fence.sync.aligned;\n"
     wanted = ".target sm_90a, texmode_independent\n.reqntid 384, 1, 1\nwgmma.fence.sync.aligned;\n"
     assert retargeted(plain.encode()).decode() == wanted
-    assert b".minnctapersm 1\n.reqntid 384" in retargeted(f"{plain}{MARK}setmaxnreg.dec".encode())

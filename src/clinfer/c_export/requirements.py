@@ -10,6 +10,7 @@ from clinfer.executable.tables import IMAGE_ROW
 from clinfer.opencl.quirks.clang_extensions import CLANG_EXTENSIONS
 from clinfer.opencl.quirks.inline_ptx import INLINE_PTX
 from clinfer.opencl.quirks.pocl_cpu import AVX512
+from clinfer.opencl.quirks.wgmma import WGMMA
 
 _REPORTED_BY_NVIDIA = 48 << 10
 """Of local memory. Hopper has more."""
@@ -26,7 +27,8 @@ def requirements(compiled: CompiledModel, dispatches: Sequence[Dispatch], chains
     quirks, local_memory = set(needs.pop("quirks", ())), needs.pop("local_memory", 0)
     flags = [flag for each in needs.pop("cpu_instructions", ()) for flag in (AVX512 if each == "avx512" else [each])]
     is_nvidia, imaged = INLINE_PTX.name in quirks, any(each.kernel.images for each in dispatches)
-    is_hopper = is_nvidia and (local_memory > _REPORTED_BY_NVIDIA or any(x.prefetches for c in chains for x in c.rows))
+    prefetches = any(row.prefetches for chain in chains for row in chain.rows)
+    is_hopper = is_nvidia and (local_memory > _REPORTED_BY_NVIDIA or prefetches or WGMMA.name in quirks)
     tried = [*needs.pop("gpu_instructions", ()), *["images over buffers"] * needs.pop("images_over_buffers", imaged)]
     fields = {
         "compiled for": literal(compiled.device),
@@ -43,7 +45,7 @@ def requirements(compiled: CompiledModel, dispatches: Sequence[Dispatch], chains
         "image size": max(needs.pop("image_size", 0), IMAGE_ROW * imaged),
         "local memory": local_memory,
     }
-    if unknown := [*needs, *quirks - {CLANG_EXTENSIONS.name, INLINE_PTX.name}]:
+    if unknown := [*needs, *quirks - {CLANG_EXTENSIONS.name, INLINE_PTX.name, WGMMA.name}]:
         raise UnsupportedError(f"a C program cannot check that a device has {', '.join(unknown)}")
     return [f"/* {name} */ {value}" for name, value in fields.items()]
 

@@ -368,8 +368,8 @@ class _Fusion:
             keeps_vectors = not filled or filled[-1] == max(filled)
             worthwhile = node in self.results or (keeps_vectors and len(self.consumers[inside[0]]) == 1)
             return (order, inside[0].shape, node.attrs["order"]) if worthwhile else None
-        if is_window(anchor) and order == () and (joined := self._order_in_window(group, node, inside)) is not None:
-            return joined
+        if order == () and self._joins_window(group, node, inside):
+            return _FINAL if node.op == "reduce" else node
         whole = anchor.inputs[0].shape if anchor.op == "reduce" and order == () else None
         if node.op == "reduce":
             return order if inside[0].shape == whole and node.attrs["axes"] == anchor.attrs["axes"] else None
@@ -378,20 +378,10 @@ class _Fusion:
         shapes = (node.shape, anchor.shape) if node.shape == whole else (node.shape,)
         return order if all(source.shape in shapes for source in inside) else None
 
-    def _order_in_window(self, group: Group, node: Tensor, inside: list[Tensor]) -> object:
-        """For a product or reduction of a window's result, and for what spreads a reduction over the channels again.
-
-        A window takes one product, one reduction of its lines, or any number of reductions of its channels.
-        """
-        whole, shapes = group.anchor.shape, {each.shape for each in inside}
-        earlier = {each.attrs.get("axes") for each in group.members if _combines(each) and each is not group.anchor}
-        channels = (len(whole) - 1,)
-        if OPERATORS[node.op].kind is Kind.ELEMENTWISE:
-            return () if channels in earlier and node.shape == whole and shapes == {whole, (*whole[:-1], 1)} else None
-        if shapes != {whole} or not (
-            self.across_layers and self.target and joins_window(node, group.anchor, self.target)
-        ):
-            return None
-        if node.attrs.get("axes") == channels:
-            return () if earlier <= {channels} else None
-        return None if earlier else _FINAL if node.op == "reduce" else node
+    def _joins_window(self, group: Group, node: Tensor, inside: list[Tensor]) -> bool:
+        """A window takes one product, or one reduction of its lines."""
+        if not (self.across_layers and self.target and _combines(node) and is_window(group.anchor)):
+            return False
+        is_first = not any(_combines(each) and each is not group.anchor for each in group.members)
+        at_hand = all(each.shape == group.anchor.shape for each in inside)
+        return is_first and at_hand and joins_window(node, group.anchor, self.target)

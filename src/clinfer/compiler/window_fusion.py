@@ -2,15 +2,12 @@
 
 from clinfer.compiler.tails import is_pointwise
 from clinfer.graph import Tensor
-from clinfer.graph.dims import is_symbolic, typical
+from clinfer.graph.dims import typical
 from clinfer.graph.operators import OPERATORS, Kind
-from clinfer.kernels.sizes import widest
 from clinfer.targets.target import Target
 
 LONGEST_SUMMED_LINE = 256
 """In pixels, which one work-group shares. 0 leaves the sums of lines to other kernels."""
-MOST_NORMALISED_CHANNELS = 1024
-"""Of a pixel, which one work-group holds. 0 leaves norms to other kernels."""
 MOST_POINTWISE_WORK = 1 << 17
 """Multiplications for each compute unit, of a pointwise convolution. 0 leaves those to other kernels."""
 MOST_POINTWISE_WEIGHTS = 1 << 16
@@ -40,7 +37,7 @@ def joins_window(node: Tensor, window: Tensor, target: Target) -> bool:
     """The node's first operand has its elements at hand where the window's are."""
     if not shares_sums(target):
         return False
-    return _takes_reduction(window, node, target) if node.op == "reduce" else _takes_product(window, node, target)
+    return _takes_reduction(window, node) if node.op == "reduce" else _takes_product(window, node, target)
 
 
 def _takes_product(window: Tensor, node: Tensor, target: Target) -> bool:
@@ -52,13 +49,7 @@ def _takes_product(window: Tensor, node: Tensor, target: Target) -> bool:
     return typical(node.size) * depth <= MOST_POINTWISE_WORK * target.compute_units
 
 
-def _takes_reduction(window: Tensor, reduction: Tensor, target: Target) -> bool:
-    if reduction.dtype != "float32":
-        return False
-    *_, width, channels = window.shape
-    if reduction.attrs["axes"] == (window.rank - 2,):
-        return width != 1 and typical(width) <= LONGEST_SUMMED_LINE
-    if reduction.attrs["axes"] != (window.rank - 1,) or is_symbolic(channels):
-        return False
-    items = channels // widest(channels, target.lanes)
-    return 1 < channels <= MOST_NORMALISED_CHANNELS and items <= min(target.max_group_size, 256)
+def _takes_reduction(window: Tensor, reduction: Tensor) -> bool:
+    """Of each line. A norm over the channels is slower inside the window's kernel than in its own."""
+    along_lines, width = reduction.attrs["axes"] == (window.rank - 2,), window.shape[-2]
+    return reduction.dtype == "float32" and along_lines and width != 1 and typical(width) <= LONGEST_SUMMED_LINE

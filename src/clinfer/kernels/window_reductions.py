@@ -1,4 +1,4 @@
-"""Reductions of a window's result in the window's own kernel, on a GPU: along each line, or across the channels."""
+"""A reduction of each line of a window's result, in the window's own kernel on a GPU."""
 
 from dataclasses import dataclass
 
@@ -10,27 +10,18 @@ from clinfer.kernels.movement import with_axis
 from clinfer.kernels.schedule import power_of_two_within
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, is_fixed, product, typical
-from clinfer.kernels.templates.reduction import across_lanes, neutral
+from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.values import Value
 from clinfer.kernels.writer import BARRIER, KernelCode, KernelWriter
-
-SHARES = 8
-"""A pixel's channels are combined in so many shares first."""
 
 
 def reductions(computation: Computation) -> list[int]:
     return [number for number, step in enumerate(computation.steps) if step.op == "reduce"]
 
 
-def reduces_channels(computation: Computation) -> bool:
-    last = len(computation.main.shape) - 1
-    return any(last in computation.steps[number].attr("axes") for number in reductions(computation))
-
-
-def local_bytes(computation: Computation, lanes: int, pixels: int, group: int) -> int:
+def local_bytes(computation: Computation, lanes: int, group: int) -> int:
     """At most."""
-    floats = 2 * pixels * group if reduces_channels(computation) else lanes * group
-    return 4 * floats + 256 if reductions(computation) else 0
+    return 4 * lanes * group + 256 if reductions(computation) else 0
 
 
 def place_in_tile(computation: Computation, lanes: int, pixels: int, pixel: Index | int) -> Position:
@@ -51,19 +42,13 @@ class ReducingWindow:
     sums: str
     scalar: str
 
-    def write(self) -> KernelCode:
-        return self._across_channels() if reduces_channels(self.kernel.computation) else self._along_lines()
-
-    def _place(self, pixel: Index | int) -> Position:
-        return place_in_tile(self.kernel.computation, self.lanes, self.pixels, pixel)
-
     def _scope_at(self, position: Position, total: str, axis: int) -> Scope:
         computation, scope = self.kernel.computation, self.kernel.scope(self.lanes)
         scope.settle(position, dict.fromkeys(reductions(computation), with_axis(position, axis, ZERO)))
         scope.define(computation.anchor, scope.named(Value(total, self.scalar, self.lanes)))
         return scope
 
-    def _along_lines(self) -> KernelCode:
+    def write(self) -> KernelCode:
         """A team takes one vector of channels along one line. Nothing follows the reduction."""
         kernel, (*outer, width, channels) = self.kernel, self.kernel.computation.main.shape
         (number,), vectors, tiles = reductions(kernel.computation), channels // self.lanes, blocks(width, self.pixels)
@@ -73,7 +58,7 @@ class ReducingWindow:
         total, theirs = (Value(name, "float", self.lanes) for name in ("reduced", "theirs"))
         kernel.share("float", "shared", self.group, lanes=self.lanes)
 
-        position = self._place(variable("pixel", self.pixels))
+        position = place_in_tile(kernel.computation, self.lanes, self.pixels, variable("pixel", self.pixels))
         # Only the stores are under a condition. Compilers would move the sums there too, far from their loads.
         safe, start = kernel.scope(), neutral(step.attr("combiner"), step.dtype)
         tests, inside = safe.checked(position[axis], width)
@@ -122,75 +107,3 @@ class ReducingWindow:
     def _is_whole(self, number: int) -> bool:
         computation = self.kernel.computation
         return computation.steps[number].size == computation.main.size
-
-    def _across_channels(self) -> KernelCode:
-        """A team takes all the channels of one tile, which stay in its registers."""
-        kernel, (*outer, width, channels) = self.kernel, self.kernel.computation.main.shape
-        vectors, tiles, axis = channels // self.lanes, blocks(width, self.pixels), len(outer) + 1
-        teams, count, shares = self.group // vectors, product(outer) * tiles, min(SHARES, vectors)
-        kernel.share("float", "mine", self.pixels * self.group)
-        kernel.share("float", "shares", self.pixels * teams * shares)
-        safe, scopes = kernel.scope(), []
-        for pixel in range(self.pixels):
-            position = self._place(pixel)
-            inside = with_axis(position, axis - 1, safe.clamped(position[-2], width))
-            scopes.append(self._scope_at(inside, f"totals[{pixel}]", axis))
-
-        statements = [self._reduce(number, scopes, vectors, teams, shares) for number in reductions(kernel.computation)]
-        for pixel, scope in enumerate(scopes):
-            each, once = scope.inner(), scope.inner()
-            each.write_outputs(self._is_whole)
-            once.write_outputs(lambda number: not self._is_whole(number))
-            statements.append(f"""
-                {scope}
-                if (works && {self._place(pixel)[-2]} < {width}) {{
-                    {each}
-                    if (channel == 0) {{
-                        {once}
-                    }}
-                }}""")
-        tails = "\n".join(statements)
-        body = f"""
-            const int item = get_local_id(0), channel = item % {vectors}, which = min(item / {vectors}, {teams - 1});
-            const int wanted = get_group_id(0) * {teams} + which, works = item < {teams * vectors} && wanted < {count};
-            // Spare work-items repeat the last tile, as all must reach the barriers.
-            const int own = wanted < {count} ? wanted : {count - 1}, tile = own % {tiles}, line = own / {tiles};
-            {self.sums}
-            {safe}
-            {tails}"""
-        return kernel.finish(body, blocks(count, teams), self.group)
-
-    def _reduce(self, number: int, scopes: list[Scope], vectors: int, teams: int, shares: int) -> str:
-        """Statements after which each pixel's scope knows the reduction."""
-        step, statements = self.kernel.computation.steps[number], []
-        combiner, first = step.attr("combiner"), f"which * {shares * self.pixels}"
-        for pixel, scope in enumerate(scopes):
-            element = scope.read(step.inputs[0], ()).spread(self.lanes)
-            own = across_lanes(scope, scope.named(element), combiner)
-            statements.append(f"{scope}\nmine[{pixel * self.group} + item] = {own};")
-            scope.lines = []
-            parts = (self._fresh(scope, f"shares[{first} + {pixel * shares + share}]") for share in range(shares))
-            scope.define(number, scope.total(parts, combiner))
-        total, theirs = Value("reduced", "float"), Value("theirs", "float")
-        deposits = "\n".join(statements)
-        return f"""
-            {deposits}
-            {BARRIER}
-            for (int task = channel; task < {shares * self.pixels} && item < {teams * vectors}; task += {vectors}) {{
-                float reduced = {neutral(combiner, step.dtype)};
-                {unrolled("turn", blocks(vectors, shares))} {{
-                    const int other = turn * {shares} + task % {shares};
-                    if (other < {vectors}) {{
-                        const float theirs = mine[task / {shares} * {self.group} + which * {vectors} + other];
-                        reduced = {scopes[0].apply(COMBINING[combiner], total, theirs)};
-                    }}
-                }}
-                shares[{first} + task] = reduced;
-            }}
-            {BARRIER}"""
-
-    def _fresh(self, scope: Scope, text: str) -> Value:
-        """Not through `named`, which would remember what the same memory held for an earlier reduction."""
-        name = self.kernel.fresh_name("v")
-        scope.lines.append(f"const float {name} = {text};")
-        return Value(name, "float")

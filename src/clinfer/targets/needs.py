@@ -13,6 +13,7 @@ from clinfer.opencl import Device
 from clinfer.opencl.quirks.clang_extensions import CLANG_EXTENSIONS
 from clinfer.opencl.quirks.inline_ptx import INLINE_PTX
 from clinfer.opencl.quirks.unknown_cpu import UNKNOWN_CPU
+from clinfer.opencl.quirks.wgmma import WGMMA
 from clinfer.targets.instructions import built_ins, offered_built_ins
 from clinfer.targets.mobile import costs_of
 from clinfer.targets.mobile_costs import UNKNOWN
@@ -89,7 +90,8 @@ def _is_intel_cpu(device: Device) -> bool:
 
 
 def _quirks(target: Target) -> list[str]:
-    return [CLANG_EXTENSIONS.name] * target.clang + [INLINE_PTX.name] * (target.family == "nvidia")
+    used = {CLANG_EXTENSIONS: target.clang, INLINE_PTX: target.family == "nvidia", WGMMA: target.warp_groups}
+    return [quirk.name for quirk, is_used in used.items() if is_used]
 
 
 def _instructions(target: Target) -> list[str]:

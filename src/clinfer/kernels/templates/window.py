@@ -20,7 +20,7 @@ from clinfer.kernels.templates.reduction import neutral
 from clinfer.kernels.texels import can_sample
 from clinfer.kernels.values import Value, literal
 from clinfer.kernels.window_products import MultiplyingWindow, pointwise
-from clinfer.kernels.writer import WARP, KernelCode, KernelWriter
+from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
 
 UNROLLED_TAPS = 11
@@ -57,12 +57,6 @@ def _lanes(computation: Computation, target: Target, most: int) -> int:
     return widest(channels, most)
 
 
-def _holding(team: int, target: Target) -> int:
-    """A work-group of whole warps in which teams of that size leave the fewest work-items idle."""
-    sizes = [each for each in range(64, min(target.max_group_size, 256) + 1, WARP) if each >= team]
-    return min(sizes, key=lambda size: size % team / size, default=team)
-
-
 @dataclass(frozen=True)
 class Window(Schedule):
     """The schedule of a depthwise convolution or a pool.
@@ -70,7 +64,7 @@ class Window(Schedule):
     A tile is `pixels` neighbours along the last spatial axis, which share their loads, by `lanes` channels.
 
     On a CPU a work-item takes `run` whole lines of tiles. Elsewhere it takes one tile. With `sampled`, the input comes
-    through the texture cache. On a GPU, reductions of the result may follow (`window_reductions.py`), or a pointwise
+    through the texture cache. On a GPU, a reduction of each line may follow (`window_reductions.py`), or a pointwise
     convolution, for which a work-group takes `run` tiles (`window_products.py`).
     """
 
@@ -98,9 +92,7 @@ class Window(Schedule):
             tiles = math.prod(outer) * width * channels // lanes
             pixels = 4 if tiles > 8192 * target.compute_units else 2 if tiles > 1024 * target.compute_units else 1
             group = min(128, target.max_group_size)
-            if window_reductions.reduces_channels(computation):
-                group = _holding(channels // lanes, target)
-            elif window_reductions.reductions(computation):  # So that a team has a line in one turn.
+            if window_reductions.reductions(computation):  # So that a team has a line in one turn.
                 pixels = max(pixels, power_of_two_within(blocks(width, max(group // 4, 1)), 1, 4))
             return cls(lanes, min(pixels, width), 1, group)
         pixels = min((7, 4, 6, 5, 3, 2), key=lambda count: (width + -width % count) * (1 + 1 / count))
@@ -149,9 +141,7 @@ class Window(Schedule):
         if self.sampled and not (can_sample(computation, target) and _lanes(computation, target, self.lanes) == 4):
             return False
         lanes = _lanes(computation, target, self.lanes)
-        if window_reductions.local_bytes(computation, lanes, self.pixels, self.group) > target.local_memory:
-            return False
-        if window_reductions.reduces_channels(computation) and computation.main.shape[-1] // lanes > self.group:
+        if window_reductions.local_bytes(computation, lanes, self.group) > target.local_memory:
             return False
         if (multiplying := self._multiplying(computation, lanes)) and multiplying.local_bytes > target.local_memory:
             return False

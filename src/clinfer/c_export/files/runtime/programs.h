@@ -53,6 +53,14 @@ static bool use_cache_folder(session *s, const char *folder) {
     return ENSURE(s, s->cache_folder, char, strlen(folder)) && memcpy(s->cache_folder, folder, strlen(folder));
 }
 
+/* NULL if the driver refuses it. */
+static ocl_program from_binary(session *s, const unsigned char *binary, size_t size, const char *options) {
+    ocl_program program = s->cl.CreateProgramWithBinary(s->context, 1, &s->device.id, &size, &binary, NULL, NULL);
+    if (!program || s->cl.BuildProgram(program, 1, &s->device.id, options, NULL, NULL) == 0) return program;
+    s->cl.ReleaseProgram(program);
+    return NULL;
+}
+
 /* NULL unless the folder has a sound binary that the driver takes. */
 static ocl_program load_binary(session *s, uint64_t key, const char *options) {
     char path[LONGEST_PATH];
@@ -68,15 +76,11 @@ static ocl_program load_binary(session *s, uint64_t key, const char *options) {
     const size_t size = fits ? (size_t)header.size : 0;
     unsigned char *binary = fits ? (unsigned char *)malloc(size) : NULL;
     ocl_program program = NULL;
-    if (binary && fread(binary, 1, size, file) == size && hashed(HASH_START, binary, size) == header.checksum) {
-        const unsigned char *given = binary;
-        program = s->cl.CreateProgramWithBinary(s->context, 1, &s->device.id, &size, &given, NULL, NULL);
-    }
+    if (binary && fread(binary, 1, size, file) == size && hashed(HASH_START, binary, size) == header.checksum)
+        program = from_binary(s, binary, size, options);
     free(binary);
     fclose(file);
-    if (!program || s->cl.BuildProgram(program, 1, &s->device.id, options, NULL, NULL) == 0) return program;
-    s->cl.ReleaseProgram(program);
-    return NULL;
+    return program;
 }
 
 static void write_binary(const session *s, uint64_t key, const unsigned char *binary, size_t size) {
@@ -90,20 +94,33 @@ static void write_binary(const session *s, uint64_t key, const unsigned char *bi
     if (fclose(file) != 0 || !written || rename(draft, path) != 0) remove(draft);
 }
 
-/* A failure only costs time at the next start. The program has a binary for each device of its context. */
-static void save_binary(const session *s, const built_program *program) {
+/* For the caller to free, with a zero after it. NULL if there is none. A program has one for each of its devices. */
+static unsigned char *binary_of(const session *s, ocl_program program, size_t *size) {
     ocl_device ids[MOST_DEVICES];
     size_t sizes[MOST_DEVICES] = {0}, length = 0;
-    unsigned char *binaries[MOST_DEVICES] = {NULL};
-    if (s->cl.GetProgramInfo(program->handle, OCL_PROGRAM_DEVICES, sizeof ids, ids, &length) != 0) return;
+    unsigned char *binaries[MOST_DEVICES] = {NULL}, *own = NULL;
+    if (s->cl.GetProgramInfo(program, OCL_PROGRAM_DEVICES, sizeof ids, ids, &length) != 0) return NULL;
     const size_t count = length / sizeof *ids;
-    bool ok = !s->cl.GetProgramInfo(program->handle, OCL_PROGRAM_BINARY_SIZES, count * sizeof *sizes, sizes, NULL);
+    bool ok = !s->cl.GetProgramInfo(program, OCL_PROGRAM_BINARY_SIZES, count * sizeof *sizes, sizes, NULL);
     for (size_t at = 0; ok && at < count; at++) ok = (binaries[at] = (unsigned char *)calloc(sizes[at] + 1, 1)) != NULL;
-    ok = ok && !s->cl.GetProgramInfo(program->handle, OCL_PROGRAM_BINARIES, count * sizeof *binaries, binaries, NULL);
+    ok = ok && !s->cl.GetProgramInfo(program, OCL_PROGRAM_BINARIES, count * sizeof *binaries, binaries, NULL);
     for (size_t at = 0; at < count; at++) {
-        if (ok && ids[at] == s->device.id && sizes[at]) write_binary(s, program->key, binaries[at], sizes[at]);
-        free(binaries[at]);
+        if (ok && !own && ids[at] == s->device.id && sizes[at]) {
+            own = binaries[at];
+            *size = sizes[at];
+        } else {
+            free(binaries[at]);
+        }
     }
+    return own;
+}
+
+/* A failure only costs time at the next start. */
+static void save_binary(const session *s, const built_program *program) {
+    size_t size = 0;
+    unsigned char *binary = binary_of(s, program->handle, &size);
+    if (binary) write_binary(s, program->key, binary, size);
+    free(binary);
 }
 
 /* It comes after a run, since a driver may finish compiling only at the first launch. */
@@ -115,12 +132,18 @@ static void save_programs(session *s) {
     s->has_unsaved = false;
 }
 
+static bool mentions(const program_source *source, const char *words) {
+    for (int at = 0; at < source->piece_count; at++)
+        if (strstr(source->pieces[at], words)) return true;
+    return false;
+}
+
 static void save_later(session *s, int number) {
     const program_source *source = &s->model->programs[number];
     bool can = s->cache_folder != NULL;
     /* PoCL 5 and 6 crash when asked for the binary of a kernel with assembly in its own body. */
     if (s->device.is_pocl_cpu && driver_is_among(&s->device, "5 6 ") && strcmp(source->kernel, "help_chain") != 0)
-        for (int at = 0; at < source->piece_count; at++) can = can && !strstr(source->pieces[at], "__asm__");
+        can = can && !mentions(source, "__asm__");
     s->has_unsaved |= s->programs[number].unsaved = can;
 }
 
@@ -134,13 +157,46 @@ static bool explain_build(session *s, ocl_program program, const char *kernel) {
     return false;
 }
 
+/* NVIDIA's compiler builds for sm_90, which refuses Hopper's own instructions. So the source hides them in comments,
+ * behind a trap. The binary is PTX text, and is built again for sm_90a without either. */
+#define HIDDEN "//sm_90a "
+#define TRAP "trap; // until it is retargeted"
+#define PLAIN_TARGET ".target sm_90"
+
+static void blank_out(char *text, const char *words) {
+    for (char *at = strstr(text, words); at; at = strstr(at, words)) memset(at, ' ', strlen(words));
+}
+
+/* It takes the place of the program. NULL after a failure. */
+static ocl_program retargeted(session *s, ocl_program program, const program_source *source) {
+    size_t size = 0;
+    char *plain = (char *)binary_of(s, program, &size), *ptx = plain ? (char *)malloc(size + 2) : NULL;
+    const char *target = ptx ? strstr(plain, PLAIN_TARGET) : NULL;
+    s->cl.ReleaseProgram(program);
+    program = NULL;
+    if (target) {
+        const size_t head = (size_t)(target - plain) + strlen(PLAIN_TARGET);
+        memcpy(ptx, plain, head);
+        ptx[head] = 'a';
+        memcpy(ptx + head + 1, plain + head, size + 1 - head);
+        blank_out(ptx, HIDDEN);
+        blank_out(ptx, TRAP);
+        program = from_binary(s, (unsigned char *)ptx, size + 1, build_options(s, source));
+    }
+    free(plain);
+    free(ptx);
+    if (!program) fail(s, CLINFER_DEVICE_FAILED, "%s cannot build %s for sm_90a", s->device.name, source->kernel);
+    return program;
+}
+
 /* NULL after a failure. */
 static ocl_program compile(session *s, const program_source *source) {
     int32_t code = 0;
     ocl_program program =
         s->cl.CreateProgramWithSource(s->context, (uint32_t)source->piece_count, source->pieces, NULL, &code);
     if (!succeeded(s, code, "clCreateProgramWithSource")) return NULL;
-    if (CALL(s, BuildProgram, program, 1, &s->device.id, build_options(s, source), NULL, NULL)) return program;
+    if (CALL(s, BuildProgram, program, 1, &s->device.id, build_options(s, source), NULL, NULL))
+        return mentions(source, HIDDEN) ? retargeted(s, program, source) : program;
     explain_build(s, program, source->kernel);
     s->cl.ReleaseProgram(program);
     return NULL;
