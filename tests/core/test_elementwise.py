@@ -14,7 +14,7 @@ from clinfer.graph.operators import OPERATORS, Kind
 TYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64".split()  # noqa: SIM905
 BINARY = {"add", "sub", "mul", "div", "floor_div", "mod", "fmod", "pow", "max", "min", "atan2", "and", "or", "xor"}
 BINARY |= {"shift_left", "shift_right", "equal", "less", "less_equal"}
-APART = {"where", "clear", "cast", "bitcast", "mul_high_rounded", "shift_right_rounded", "word", "joined"}
+APART = {"where", "clear", "cast", "bitcast", "quantize", "mul_high_rounded", "shift_right_rounded", "word", "joined"}
 FUSED = [configuration._replace(backend="fused") for configuration in SINGLE]
 
 
@@ -114,6 +114,16 @@ def test_rounding_is_exact(fixture, case):
     got, _ = fixture.run(b.graph({"anchor": x, **{name: b.apply(name, x) for name in exact}}), b.feeds)
     for name, wanted in exact.items():
         assert got[name].tobytes() == wanted.astype("f4").tobytes(), name
+
+
+@matrix({"int8": (np.dtype("i1"), -128, 127), "uint8": (np.dtype("u1"), 0, 255)}, FUSED, quick=1)
+def test_quantizing_is_exact(fixture, case):
+    dtype, least, most = case
+    b = GraphBuilder()
+    x = in_one_kernel(b, b.feed(np.append(np.arange(-1200, 1200) / 4, [-np.inf, -3e38, 3e9, np.inf]), "f4"))
+    bounds = itertools.product((least, least + 3, least + 130, most), ((least, most), (least + 3, most - 40)))
+    outputs = [b.node("quantize", [x], dtype=dtype, zero=zero, low=low, high=high) for zero, (low, high) in bounds]
+    compare(fixture, b, [x, *outputs])
 
 
 @matrix({"float32": None}, FUSED)

@@ -5,11 +5,15 @@ import random
 
 import numpy as np
 import pytest
-from core.harness import Configuration
+from core.harness import Configuration, GraphBuilder, assert_close, computations
+from floors import H100
 
+from clinfer.compiler.passes.masks import without_repeats
+from clinfer.compiler.passes.stems import regroup_stems
+from clinfer.compiler.passes.zero_points import move_zero_points
 from clinfer.diagnosis.cases import attention, conv, matmul, quantized
 from clinfer.diagnosis.free_extents import FreeCase
-from clinfer.graph import compose
+from clinfer.graph import compose, evaluate
 from clinfer.kernels.packing import Panels
 from clinfer.retargeting import MARK, retargeted
 
@@ -50,6 +54,7 @@ PRODUCTS = {
     "conv_strided": conv((2, 23, 21, 40), (3, 3), 64, stride=2),
     "conv_stem": conv((2, 131, 120, 3), (7, 7), 40, stride=2),
     "bytes_stem": quantized((2, 191, 150, 3), (5, 5, 3, 24), stride=2),
+    "conv_winograd": conv((4, 30, 27, 160), (3, 3), 168),
     "conv_1d": conv((2, 301, 12), (5,), 24),
     "bytes": quantized((300, 400), (400, 200)),
     "bytes_3x3": quantized((2, 19, 23, 96), (3, 3, 96, 72)),
@@ -68,9 +73,8 @@ FREE = {
     "matmul": lambda n: matmul((n(), n(), 136), (136, 72)),
     "attention": lambda n: attention((n(), 2), n(), n(), 32),
 }
-SINGLE = (
-    "many_tiles odd_columns short_sum batched_weights residual scaled_channels tower conv_3x3 conv_grouped conv_stem"
-)
+SINGLE = "many_tiles odd_columns short_sum batched_weights residual scaled_channels tower"
+SINGLE += " conv_3x3 conv_grouped conv_stem conv_winograd"
 
 
 def on_hopper(names, singles):
@@ -110,9 +114,8 @@ def drawing(seed):
 @on_hopper(PRODUCTS | ATTENTIONS, SINGLE.split())
 @pytest.mark.parametrize("seed", [None, 0, 1, 2])
 def test_results(fixture, name, seed):
-    compilation = fixture.check(
-        (PRODUCTS | ATTENTIONS)[name], choose=None if seed is None else drawing(f"{name}{seed}")
-    )
+    choose = None if seed is None else drawing(f"{name}{seed}")
+    compilation = fixture.check((PRODUCTS | ATTENTIONS)[name], 1e-4 if "winograd" in name else 2e-5, choose)
     assert any(is_hoppers(x.schedule) for x in compilation.scheduled.values()) == fixture.target.warp_groups
 
 
@@ -124,6 +127,67 @@ def test_free_extents(fixture, name, seed):
     compilations = fixture.check_shapes(case, shapes, choose=None if seed is None else drawing(name))
     uses = (is_hoppers(x.schedule) for each in compilations for x in each.scheduled.values())
     assert any(uses) == fixture.target.warp_groups
+
+
+@on_hopper(["int8", "uint8"], [])
+def test_sums_are_rounded_to_bytes_and_widened_again(fixture, name):
+    least = int(np.iinfo(name).min)
+
+    def to_bytes(b, x, zero, low):
+        return b.node("quantize", [x], dtype=np.dtype(name), zero=least + zero, low=least + low, high=least + 255)
+
+    def case(b):
+        # No value lies near a tie.
+        x = b.add(b.mul(b.cast(quantized((300, 48), (48, 72))(b), "f4"), 2.0**-8), 2.0**-9)
+        addend = b.cast(b.integers(least, least + 256, 300, 72, dtype=name), "f4")
+        return to_bytes(b, b.sub(b.cast(to_bytes(b, x, 131, 0), "f4"), addend), 100, 60)
+
+    (kernel,) = fixture.check(case).scheduled.values()
+    assert "cvt.pack" in kernel.code.source
+
+
+@on_hopper(["sigmoid", "tanh", "erf"], [])
+def test_quick_functions_keep_half_precision(fixture, name):
+    b = GraphBuilder(half=True)
+    every_half = np.arange(1 << 16, dtype="u2").view("f2")
+    graph = b.graph(b.apply(name, b.cast(b.feed(every_half), "f4")))
+    got, compilation = fixture.run(graph, b.feeds)
+    assert all(f"quick_{name}" in each.code.source for each in compilation.scheduled.values())
+    np.testing.assert_allclose(got["y0"], evaluate(graph, b.feeds)["y0"], rtol=2.0**-10, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        conv((2, 131, 120, 3), (7, 7), 8, stride=2),
+        conv((1, 400, 301, 1), (3, 3), 4, pads=[(0, 2), (1, 0)]),
+        conv((9, 200, 203, 3), (16, 16), 72, stride=16, pads=[(0, 0)] * 2),
+        quantized((2, 191, 150, 3), (5, 5, 3, 8), stride=2),
+    ],
+)
+def test_a_regrouped_stem_gives_the_same_results(case):
+    b = GraphBuilder()
+    graph = b.graph(case(b))
+    regrouped = regroup_stems(move_zero_points(graph, H100.left_bytes), half=True)
+    (stem,) = (node for node in regrouped.nodes if node.op == "conv")
+    assert stem.attrs["strides"] == (1, 1) and stem.inputs[0].shape[-1] % 8 == 0
+    assert_close(evaluate(regrouped, b.feeds)["y0"], evaluate(graph, b.feeds)["y0"], 1e-4)
+
+
+def test_a_mask_loses_the_axes_that_only_repeat_it():
+    b = GraphBuilder()
+    by_key = b.broadcast(b.floats(2, 1, 1, 5), (2, 3, 4, 5))
+    mask = b.where(b.apply("less", by_key, 0), b.constant(np.ones((1, 1, 4, 1), "f4") * [1, 2, 3, 4, 5], "f4"), by_key)
+    found = evaluate(b.graph([mask, without_repeats(b, mask, {})]), b.feeds)
+    assert found["y1"].shape == (2, 1, 1, 5)
+    np.testing.assert_array_equal(np.broadcast_to(found["y1"], mask.shape), found["y0"])
+
+
+@pytest.mark.parametrize(("shape", "products"), [((4, 28, 28, 192), 1), ((1, 28, 28, 192), 0), ((9, 28, 28, 96), 0)])
+def test_a_gpu_takes_winograds_method_only_for_large_layers(shape, products):
+    b = GraphBuilder()
+    kernels = computations(b.graph(conv(shape, (3, 3), shape[-1])(b)), H100)
+    assert sum(each.main.op == "matmul" for each in kernels) == products
 
 
 @pytest.mark.parametrize(("dtype", "row_bytes"), [("float16", 128), ("float16", 32), ("int8", 64)])

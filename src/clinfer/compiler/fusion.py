@@ -275,12 +275,17 @@ class _Fusion:
                 limit = COSTLIEST
             elif node.op == "resample":
                 limit = CHEAP
-            elif kind is Kind.LINE or (typical(source.size) < typical(node.size) and node.op != "concat"):
+            elif kind is Kind.LINE or self._repeats(node, source):
                 limit = 2 * CHEAP
             else:
                 limit = COSTLIEST if node.op == "reduce" else 2 * COSTLIEST // len(node.inputs)
             if self._total_cost(source) > limit:
                 self._store(source)
+
+    def _repeats(self, node: Tensor, source: Tensor) -> bool:
+        """Whether it reads the source's elements several times. A CPU reads what is padded lane by lane."""
+        only_surrounds = node.op == "concat" or (node.op == "pad" and self.target and self.target.async_copies)
+        return typical(source.size) < typical(node.size) and not only_surrounds
 
     def _wants_plain_operand(self, node: Tensor) -> bool:
         if not (self.target and self.target.async_copies and node.op in ("conv", "matmul") and node.dtype == "float32"):

@@ -61,12 +61,6 @@ def tolerates_approximations(computation: Computation) -> bool:
     return bool(results) and results <= rounded and not truncates and _DECIDING.isdisjoint(each.op for each in steps)
 
 
-def float_of_bytes(x: Value) -> Value:
-    """Exact. The instruction for it runs at an eighth of the rate of these additions."""
-    words = x.converted("int")
-    return Value(f"as_{words.type.replace('int', 'float')}({words} + 0x4b400000) - 12582912.0f", "float", x.lanes)
-
-
 def approximated(op: str, a: Value, b: Value) -> Value:
     a, b = (each._replace(text=f"({each})") for each in (a, b))
     calls = (

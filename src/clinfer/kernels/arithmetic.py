@@ -135,9 +135,7 @@ def where(condition: Value, a: Value, b: Value) -> Value:
     return Value(f"{mask} ? {a.spread(lanes)} : {b.spread(lanes)}", a.scalar, lanes)
 
 
-def cast(value: Value, scalar: str, to_bool: bool, target: Target) -> Value:
-    if target.approximations and scalar == "float" and BYTES[value.scalar] == 1:
-        return approximations.float_of_bytes(value)
+def cast(value: Value, scalar: str, to_bool: bool) -> Value:
     if to_bool:
         return _truth(f"{value} != {literal(0, value.scalar)}", value)
     # Through int, so that a float too large for a narrow type wraps as it does on the host.

@@ -3,7 +3,7 @@
 import re
 import string
 
-from clinfer.kernels import approximations, polynomials, without_fma
+from clinfer.kernels import approximations, polynomials, quantizing, without_fma
 from clinfer.kernels.hopper import HOPPER_FUNCTIONS
 from clinfer.kernels.ptx import PTX_FUNCTIONS
 from clinfer.targets.target import Target
@@ -200,7 +200,9 @@ def definitions(code: str, target: Target) -> list[str]:
 def _in_assembly(code: str) -> list[str]:
     """NVIDIA's functions that the code names, or that those do. Each names only earlier ones."""
     needed: list[str] = []
-    for name, text in reversed((PTX_FUNCTIONS | HOPPER_FUNCTIONS | approximations.FUNCTIONS).items()):
+    for name, text in reversed(
+        (PTX_FUNCTIONS | HOPPER_FUNCTIONS | approximations.FUNCTIONS | quantizing.FUNCTIONS).items()
+    ):
         if any(f"{name}(" in each for each in (code, *needed)):
             needed.insert(0, text)
     return needed

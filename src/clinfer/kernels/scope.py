@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from clinfer.kernels import arithmetic
+from clinfer.kernels import arithmetic, quantizing
 from clinfer.kernels.computation import Step
 from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, reshaped, variable
 from clinfer.kernels.movement import MOVEMENTS
@@ -189,8 +189,12 @@ class Scope:
             return operands[0]
         if step.op == "where":
             return arithmetic.where(*operands)
+        if step.op == "quantize":
+            return quantizing.quantized(self, operands[0], step)
+        if step.op == "cast" and scalar == "float" and quantizing.are_packed(self, operands[0]):
+            return quantizing.floats_of(self, operands[0])
         if step.op == "cast":
-            return arithmetic.cast(operands[0], scalar, step.dtype == "bool", self.writer.target)
+            return arithmetic.cast(operands[0], scalar, step.dtype == "bool")
         if step.op == "bitcast":
             return arithmetic.bitcast(operands[0], scalar)
         if step.op == "not" and step.dtype == "bool":

@@ -1,4 +1,4 @@
-"""Makes rounding to bytes cheap: one multiplication, a clamp that takes in the activation's, and one addition."""
+"""Makes rounding to bytes cheap: one multiplication, and a `quantize` whose bounds take in the activation's."""
 
 import math
 from collections.abc import Container, Mapping
@@ -10,8 +10,6 @@ from clinfer.compiler.passes.rewrite import layers_of, rewrite, sole_consumers, 
 from clinfer.graph import Builder, Graph, Tensor
 from clinfer.graph.operators import OPERATORS, Kind
 
-ROUNDER = 3 << 22
-"""Added to a small float, it pushes the fraction out, and leaves the nearest whole number in the lowest bits."""
 _LONGEST = 8
 """The most operators between a quantization and the constant factors that take in its scale."""
 
@@ -36,18 +34,9 @@ def cheapen_requantization(graph: Graph) -> Graph:
                 steps = _absorbed(b, x, scale, new, sole) or b.mul(new[x], 1 / scale)
             else:
                 steps = b.div(new[x], scale)
-        return b.cast(_rounded(b, steps, low, high, zero), node.dtype)
+        return b.node("quantize", [steps], dtype=node.dtype, zero=zero, low=round(low) + zero, high=round(high) + zero)
 
     return rewrite(graph, replace)
-
-
-def _rounded(b: Builder, steps: Tensor, low: float, high: float, zero: int) -> Tensor:
-    """An int32 whose lowest byte is round(clip(steps, low, high)) + zero."""
-    # An odd zero point would send ties to the odd neighbour, so that part of it comes after the rounding.
-    rounder = np.float32(ROUNDER + zero - zero % 2)
-    bits = b.node("bitcast", [b.add(b.apply("max", steps, low), float(rounder))], dtype=np.dtype(np.int32))
-    # Positive floats are ordered as their bits. Of a float's bound before an addition, LLVM makes a slow selection.
-    return b.add(b.apply("min", bits, int((np.float32(high) + rounder).view(np.int32))), zero % 2)
 
 
 def _inexact(graph: Graph) -> set[Tensor]:

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from clinfer.compiler.passes.rewrite import layers_of, rewrite, sole_consumers, split_constant
 from clinfer.graph import Builder, Graph, Tensor
 from clinfer.graph.operators import OPERATORS, Kind
@@ -77,6 +79,9 @@ def _merge_rescaled(graph: Graph) -> Graph:
         merged, widths = new[family_of[node][0][0].inputs[0]], [path[0].shape[-1] for path in family_of[node]]
         for same in zip(*family_of[node], strict=True):
             b.layers = layers_of(*same)
+            if same[0].op == "quantize":
+                merged = _quantized_by_columns(b, merged, same, widths)
+                continue
             operands = zip(*(each.inputs for each in same), strict=True)
             joined = [_by_columns(b, each, widths, same[0].op) if each[0].constant else merged for each in operands]
             merged = b.node(same[0].op, joined, **same[0].attrs)
@@ -99,6 +104,17 @@ def _by_columns(b: Builder, constants: Sequence[Tensor], widths: Sequence[int], 
     if op != "matmul" and len({each.constant.key for each in constants if each.constant}) == constants[0].size == 1:
         return constants[0]
     return b.concat([b.broadcast(x, (*x.shape[:-1], width)) for x, width in zip(constants, widths, strict=True)], -1)
+
+
+def _quantized_by_columns(b: Builder, x: Tensor, parts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
+    """What the parts do not share is applied before the rounding."""
+    attrs = dict(parts[0].attrs)
+    limits = np.iinfo(attrs["dtype"])
+    for name, op, neutral in (("zero", "add", 0), ("low", "max", limits.min), ("high", "min", limits.max)):
+        numbers = [each.attrs[name] - attrs["zero"] * (name != "zero") for each in parts]
+        if len(set(numbers)) > 1:
+            x, attrs[name] = b.apply(op, x, b.constant(np.repeat(numbers, widths), x.dtype)), int(neutral)
+    return b.node("quantize", [x], **attrs)
 
 
 def _place(product: Tensor) -> tuple[int, tuple[bytes, ...]]:

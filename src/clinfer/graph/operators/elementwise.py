@@ -93,6 +93,15 @@ def _infer_cast(x: Tensor, *, dtype: DType) -> Signature:
     return x.shape, dtype
 
 
+def _infer_quantize(x: Tensor, *, dtype: DType, zero: int, low: int, high: int) -> Signature:
+    require(x.dtype == np.float32 and dtype.itemsize == 1, "it makes bytes of floats, not {} of {}", dtype, x.dtype)
+    return x.shape, dtype
+
+
+def _quantize(x: Array, *, dtype: DType, zero: int, low: int, high: int) -> Any:
+    return np.clip(np.rint(x) + zero, low, high).astype(dtype)
+
+
 def _infer_bitcast(x: Tensor, *, dtype: DType) -> Signature:
     require(x.dtype.itemsize == dtype.itemsize, "{} and {} differ in size", x.dtype, dtype)
     return x.shape, dtype
@@ -157,6 +166,7 @@ OPERATORS: dict[str, Operator] = {
     "copy": Operator(Kind.ELEMENTWISE, lambda x: (x.shape, x.dtype), lambda x: x),  # gives a tensor memory of its own
     "where": Operator(Kind.ELEMENTWISE, _infer_where, np.where),
     "cast": Operator(Kind.ELEMENTWISE, _infer_cast, lambda x, *, dtype: x.astype(dtype)),
+    "quantize": Operator(Kind.ELEMENTWISE, _infer_quantize, _quantize),
     "bitcast": Operator(Kind.ELEMENTWISE, _infer_bitcast, lambda x, *, dtype: x.view(dtype)),
     # Between 64-bit integers in memory and their low and high uint32, on a device that has no longer type.
     "word": Operator(Kind.ELEMENTWISE, lambda x, *, index: (x.shape, _WORD), lambda x, *, index: _word(x, index)),
