@@ -19,6 +19,7 @@ from clinfer.engine.dims import check_bounds
 from clinfer.engine.entries import Entry
 from clinfer.engine.feeds import blamed, checked_feeds
 from clinfer.engine.opening import open_model
+from clinfer.engine.reruns import Rerun
 from clinfer.errors import ClosedError, DeviceError, Error, InputError, ModelError, OptionError
 from clinfer.formats import ModelSource
 from clinfer.formats.model import Model, Picture, TensorInfo, Values
@@ -30,7 +31,7 @@ from clinfer.opencl.quirks.lasting_failures import LASTING_FAILURES
 from clinfer.opencl.quirks.quirk import Quirk
 from clinfer.progress import Progress, silent
 from clinfer.recipe import Recipe
-from clinfer.runtime.recording import Recorder
+from clinfer.runtime.recording import UNWATCHED, Recorder
 from clinfer.runtime.slots import Allocate
 from clinfer.runtime.state import State
 from clinfer.runtime.transfers import downloaded
@@ -56,7 +57,6 @@ _FORGETS = (
 )
 _SLOW_TO_TRACE = 20
 """Layers. A larger model is traced while the driver is still being checked."""
-_UNWATCHED = Recorder()
 
 
 class Session:
@@ -128,6 +128,8 @@ class Session:
         self._lock, self._process = threading.RLock(), os.getpid()
         self._pipelines: WeakSet[Pipeline] = WeakSet()
         self._engine: Engine | None = None
+        self._rerun: Rerun | None = None
+        self._latest: object = None
         self._context: Context | None = None
         self._owns_context = not isinstance(device, Context)
         try:
@@ -263,12 +265,20 @@ class Session:
         An input may be a `DeviceArray` of this session's context. With `on_device`, the outputs are too.
         An input may also be a `SharedArray`. The outputs named in `into` are written there, and not returned.
         """
+        is_plain = into is None and not on_device
+        if is_plain and self._rerun and os.getpid() == self._process:
+            with self._lock:
+                try:
+                    if self._rerun and (outputs := self._rerun(inputs, signature)) is not None:
+                        return outputs
+                except MemoryError as error:
+                    raise DeviceError(f"the host is out of memory: {error}") from error
         entry, context = self._entry(signature), self._context
         if into is not None or (context and context._has_shared_arrays and _has_shared(inputs)):
             return self._run_shared(entry, inputs, {} if into is None else into, on_device)
         values = self._checked(entry, inputs)
         if not on_device:
-            return self._run(entry, values)
+            return self._run(entry, values, may_repeat=True)
         if context is None:
             raise OptionError(_NO_DEVICE)
         outputs = self._run(entry, values, context.buffer)
@@ -392,8 +402,9 @@ class Session:
         entry: Entry,
         values: Values,
         allocate: Allocate | None = None,
-        recorder: Recorder = _UNWATCHED,
+        recorder: Recorder = UNWATCHED,
         advances: bool = True,
+        may_repeat: bool = False,
     ) -> Values:
         """With `allocate`, the outputs that are on the device stay there."""
         with self._lock:
@@ -403,6 +414,7 @@ class Session:
             if model.variables or self._state.outputs:  # Those may be another signature's.
                 variables.feed(values, copies=not advances)
                 check_bounds(entry.bounds, values)
+            given = dict(values) if may_repeat else None
             try:
                 fresh = self._engine.run(entry.start, values, recorder, allocate)
             except ModelError as error:
@@ -415,6 +427,11 @@ class Session:
                 outputs[info.name] = value if info.name in fresh else _copied(self._context, value, allocate)
             if advances and model.variables:
                 variables.commit(values, fresh, self._on_host)
+            latest = self._engine.runner.latest(entry.start)
+            if latest is not self._latest or given is None:
+                self._latest, self._rerun = latest, None
+            elif latest and self._rerun is None and Rerun.suits(entry, latest[0], given, values):
+                self._rerun = Rerun(entry, entry is self._default, *latest, given, self._state)
             return outputs
 
     def _open_engine(self) -> Engine:
@@ -431,6 +448,7 @@ class Session:
             return
         with self._lock:
             engine, self._engine = self._engine, None
+            self._rerun = self._latest = None
         # Outside the lock, which a stream may be waiting for.
         for pipeline in list(self._pipelines):
             pipeline.close()

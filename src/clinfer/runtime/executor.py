@@ -29,7 +29,7 @@ from clinfer.executable import (
 from clinfer.graph import Array, DType, Shape
 from clinfer.graph.dims import Dim, value_of
 from clinfer.graph.limits import MAX_ROUNDS
-from clinfer.runtime.recording import Recorder
+from clinfer.runtime.recording import UNWATCHED, Recorder
 from clinfer.runtime.slots import Allocate
 
 Numbers = tuple[int, ...]
@@ -116,6 +116,10 @@ class Executor:
             return {name: self._copied(output) for name, output in self.executable.outputs.items()}
         finally:
             self._arrays = {}
+
+    def run_again(self, values: Mapping[str, Any], numbers: Numbers) -> dict[str, Any]:
+        """`run`, unwatched, on arrays of the host that are contiguous, aligned and of the right types."""
+        return self.run(values, numbers, UNWATCHED)
 
     def _execute(self, steps: Iterable[Stretch | Repeat | Branch | Evaluate], turn: int) -> None:
         for step in steps:

@@ -3,6 +3,7 @@
 Kernels read the caller's arrays where they lie, and write large outputs into the arrays that the caller will get.
 """
 
+import ctypes
 import functools
 import math
 import time
@@ -22,7 +23,7 @@ from clinfer.opencl.quirks.quirk import CheckFailed
 from clinfer.runtime.executor import Numbers, Stretch, nbytes_of
 from clinfer.runtime.on_device import DeviceExecutor
 from clinfer.runtime.pace import Pace
-from clinfer.runtime.recording import Recorder
+from clinfer.runtime.recording import UNWATCHED, Recorder
 from clinfer.runtime.resources import Resources
 from clinfer.runtime.size_table import SizeTable
 from clinfer.runtime.slots import Allocate
@@ -62,6 +63,11 @@ class InProcessExecutor(DeviceExecutor):
         # A file may be for a larger device.
         self._most_helpers = min(self._threads, resources.context.device.compute_units, usable_cores()) - 1
         self._pace, self._helpers = Pace(self._most_helpers + 1), 0
+        is_one_call = len(executable.commands) == len(chains) == 1 and executable.commands[0] is chains[0]
+        self._plain_outputs = len(executable.outputs) if is_one_call and not self._caches.caches else -1
+        """So many views and large outputs make a run one call and some copies."""
+        arguments = self._address, self._workers.local_memory, self._rows[0], 0, len(chains[0].links)
+        self._whole_run = tuple(map(ctypes.c_void_p, arguments))
 
     def _fill_in(self, chains: list[Chain]) -> None:
         """One row for each link."""
@@ -176,6 +182,30 @@ class InProcessExecutor(DeviceExecutor):
             return outputs
         finally:
             self._arrays = {}
+
+    def run_again(self, values: Mapping[str, Any], numbers: Numbers) -> dict[str, Any]:
+        arena, cells = self.arena, self._cells
+        is_ready = numbers is self._bound and arena.memory is self._placed and not arena.is_lost
+        if not is_ready or len(self._views) + len(self._large) != self._plain_outputs:
+            return self.run(values, numbers, UNWATCHED)
+        _held = [buffer.handle for buffer in arena.memory]
+        for name, _, readers in self._pointers:
+            address = address_of(values[name])
+            for at, offset in readers:
+                cells[at] = address + offset
+        large = self._point_at_outputs(in_arena=False) if self._large else None
+        self._arrays, cells[tables.FAULT] = {}, 0
+        helpers = self._is_shared and self._pace.begin()
+        if helpers:
+            self._workers.wake(self._call, self._launch_of(helpers))
+        self._lead(*self._whole_run)
+        if self._is_shared and not (self._pace.end() and helpers):
+            self._workers.rest()
+        if cells[tables.FAULT]:
+            raise self._out_of_range(cells[tables.FAULT])
+        if large:
+            return {name: large[name] if name in large else self._views[name].copy() for name in self._outputs}
+        return {name: view.copy() for name, view in self._views.items()}
 
     def _point_at_outputs(self, in_arena: bool) -> dict[str, Array]:
         """Sends the large outputs to new arrays, which it gives, or else back to their places in the arena."""

@@ -38,3 +38,6 @@ class Recorder:
 
     def on_host(self, layers: Iterable[Layer]) -> AbstractContextManager[None]:
         return nullcontext()
+
+
+UNWATCHED = Recorder()

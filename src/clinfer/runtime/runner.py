@@ -112,10 +112,14 @@ class Runner:
         stage.executors[executor] = types
         if len(stage.executors) > EXECUTABLES_KEPT or len(stage.recent) >= SHAPES_KEPT:
             stage.executors, stage.recent = dict(list(stage.executors.items())[-EXECUTABLES_KEPT:]), {}
-            stage.last = None
+        stage.last = None
         if not executor.reads:
             stage.last = stage.recent[key] = executor, numbers
         return executor, numbers
+
+    def latest(self, entry: StageStart) -> tuple[Executor, Numbers] | None:
+        """What was last selected by shapes and types alone."""
+        return self._stages[entry].last if entry in self._stages else None
 
     def _match(self, executor: Executor, values: Values) -> Numbers | None:
         self._download(values, executor.reads)
