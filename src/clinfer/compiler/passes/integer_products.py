@@ -103,7 +103,8 @@ class _Rule:
         if _depth(node) * LARGEST_PRODUCT >= _INT32:
             return None
         factors = b.cast(b.constant(weights.steps), np.int32)
-        total = b.node(node.op, [b.sub(b.cast(x.stored, np.int32), x.zero), factors], **node.attrs)
+        steps = b.cast(x.stored, np.int32)
+        total = b.node(node.op, [b.sub(steps, x.zero) if x.zero else steps, factors], **node.attrs)
         self.products[node] = total, b.mul(x.scale, _scales(b, weights))
         return _rescaled(b, *self.products[node])
 
