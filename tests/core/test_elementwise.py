@@ -15,6 +15,7 @@ TYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 
 BINARY = {"add", "sub", "mul", "div", "floor_div", "mod", "fmod", "pow", "max", "min", "atan2", "and", "or", "xor"}
 BINARY |= {"shift_left", "shift_right", "equal", "less", "less_equal"}
 APART = {"where", "clear", "cast", "bitcast", "quantize", "mul_high_rounded", "shift_right_rounded", "word", "joined"}
+APART |= {"mul_high_up", "mul_high_away"}
 FUSED = [configuration._replace(backend="fused") for configuration in SINGLE]
 
 

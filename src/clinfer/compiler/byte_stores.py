@@ -10,8 +10,18 @@ from clinfer.compiler.passes.quantization import BYTES
 from clinfer.graph import DType, Tensor
 from clinfer.graph.tensor import ancestry
 
-_WIDENING = ("reshape", "cast", "add", "sub", "mul", "mul_high_rounded", "shift_right_rounded")
-_LONGEST = 6
+_WIDENING = (
+    "reshape",
+    "cast",
+    "add",
+    "sub",
+    "mul",
+    "mul_high_rounded",
+    "mul_high_away",
+    "shift_right",
+    "shift_right_rounded",
+)
+_LONGEST = 7
 """The most operators that a reader takes over."""
 
 

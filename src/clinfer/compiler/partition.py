@@ -18,6 +18,7 @@ from clinfer.compiler.passes import optimise
 from clinfer.compiler.passes.caches import CacheUse
 from clinfer.compiler.passes.control_copies import copy_for_control
 from clinfer.compiler.passes.expand_weights import expand_weights
+from clinfer.compiler.passes.fixed_point import round_once, shorten_sums
 from clinfer.compiler.passes.groups import widen_groups
 from clinfer.compiler.passes.integer_products import use_integer_products
 from clinfer.compiler.passes.narrow_operands import extremes, narrow_operands
@@ -80,6 +81,8 @@ def lowered(graph: Graph, options: Options, target: Target, verdict: Verdict = o
     across_layers = options.backends.device == "fused"
     if across_layers:
         graph = cheapen_requantization(use_integer_products(graph, target.left_bytes[0]))
+        graph = shorten_sums(graph)
+    graph = round_once(graph) if target.cpu else graph
     graph = share_layouts(expand_weights(graph), options.is_decoder)
     graph = optimise(
         graph, across_layers, target, winograd=target.fast_local_memory and across_layers and not options.half

@@ -66,7 +66,14 @@ _INTEGER = {
     "shift_left": "({b} < {zero}) | ({b} > {last_bit}) ? {zero} : {a} << {b}",
     "shift_right": "({b} < {zero}) | ({b} > {last_bit}) ? {a} >> {last_bit} >> {one} : {a} >> {b}",
     "mul_high_rounded": "mul_high_rounded_{type}({a}, {b})",
+    "mul_high_up": "high_word_{type}({a}, {b}, 0)",
+    "mul_high_away": "high_word_{type}({a}, {b}, 1)",
     "shift_right_rounded": "shift_right_rounded_{type}({a}, {b})",
+}
+_BY_HALVES = {
+    "mul_high_rounded": "mul_high_by_halves_{type}({a}, {b})",
+    "mul_high_up": "high_word_by_halves_{type}({a}, {b}, 0)",
+    "mul_high_away": "high_word_by_halves_{type}({a}, {b}, 1)",
 }
 _COMPARISONS = {"equal": "{a} == {b}", "less": "{a} < {b}", "less_equal": "{a} <= {b}", "isnan": "{a} != {a}"}
 _SIGNED_OF_SIZE = {1: "char", 2: "short", 4: "int", 8: "long"}
@@ -90,8 +97,10 @@ def apply(op: str, operands: Sequence[Value], target: Target, second_is_number: 
         patterns.insert(0, _on_cpu(target))
     if not target.correctly_rounded_division and a.scalar == "float":
         patterns.insert(0, _CORRECTED)
-    if target.cpu and op == "mul_high_rounded" and a.scalar == "int" and lanes >= 4:
-        patterns.insert(0, {op: "mul_high_by_halves_{type}({a}, {b})"})
+    if target.cpu and a.scalar == "int" and lanes >= 4:
+        patterns.insert(0, _BY_HALVES)
+    if op == "shift_right" and a.scalar in _SIGNED_OF_SIZE.values():
+        patterns.insert(0, {op: "{a} >> (({b} < {zero}) | ({b} > {last_bit}) ? {last_bit} : {b})"})
     if not target.library_sines and a.scalar == "float":
         patterns.insert(0, without_fma.PATTERNS)
     if not target.longs:

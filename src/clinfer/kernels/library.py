@@ -122,6 +122,19 @@ _DEFINITIONS = {
             const $T high = as_$T(($H)(0xffffffffl)) ? as_$T(even >> 31) : as_$T(odd << 1);
             return high == INT_MIN ? ($T)(INT_MAX) : high;
         }""",
+    "high_word": """
+        // Of a × b + 2³⁰. With `away`, that is taken from a negative product instead.
+        static inline $T high_word_$T($T a, $T b, const int away) {
+            const $L product = convert_$L(a) * convert_$L(b);
+            return convert_$T(product + (away ? product >> 63 << 31 | 1l << 30 : ($L)(1l << 30)) >> 32);
+        }""",
+    "high_word_by_halves": """
+        static inline $T high_word_by_halves_$T($T a, $T b, const int away) {
+            const $H x = as_$H(a), y = as_$H(b), up = 1l << 30;
+            const $H even = (x << 32 >> 32) * (y << 32 >> 32), odd = (x >> 32) * (y >> 32);
+            const $T low = as_$T(even + (away ? even >> 63 << 31 | up : up) >> 32);
+            return as_$T(($H)(0xffffffffl)) ? low : as_$T(odd + (away ? odd >> 63 << 31 | up : up));
+        }""",
     "shift_right_rounded": """
         static inline $T shift_right_rounded_$T($T x, $T count) {
             const $T mask = ~(($T)(-1) << count);

@@ -132,7 +132,7 @@ def register_tile(
             word = left.memory._replace(name="row").load(str(i * left.stride), taken, aligned=False)
             instruction = kernel.target.pair_product
             instruction = _FOR_BYTES[instruction] if taken == 4 else instruction
-            return _dot_product(instruction, kind, total, f"({kind})(as_int({word}))", f"weights{j}")
+            return dot_product(instruction, kind, total, f"({kind})(as_int({word}))", f"weights{j}")
         return f"{total} += row[{i * left.stride}] * weights{j};"
 
     prefetches = "\n".join(
@@ -171,7 +171,8 @@ def register_tile(
     return name
 
 
-def _dot_product(instruction: str, kind: str, total: str, left: str, right: str) -> str:
+def dot_product(instruction: str, kind: str, total: str, left: str, right: str) -> str:
+    """Adds to each lane of `total` the products of that lane's bytes or halves."""
     if instruction in ("vpdpwssd", "vpdpbusd"):
         return f'__asm__("{instruction} %2, %1, %0" : "+v"({total}) : "v"({left}), "v"({right}));'
     widening = f'__asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(sums), "v"(({kind})(0x10001)));'

@@ -70,6 +70,15 @@ def _mul_high_rounded(a: Array, b: Array) -> Any:
     return np.minimum((a.astype(np.int64) * b + (1 << 30)) >> 31, 2**31 - 1)
 
 
+def _mul_high_up(a: Array, b: Array) -> Any:
+    return (a.astype(np.int64) * b + (1 << 30)) >> 32
+
+
+def _mul_high_away(a: Array, b: Array) -> Any:
+    product = a.astype(np.int64) * b
+    return (product + np.where(product < 0, -(1 << 30), 1 << 30)) >> 32
+
+
 def _shift_right_rounded(x: Array, count: Array) -> Any:
     mask = (np.int64(1) << count) - 1
     return (x >> count) + ((x & mask) > (mask >> 1) + (x < 0))
@@ -159,6 +168,9 @@ OPERATORS: dict[str, Operator] = {
     # Fixed-point steps on int32: a·b / 2³¹ with halves rounded up, and x / 2ⁿ with halves away from zero.
     "mul_high_rounded": _operator(_mul_high_rounded, "i"),
     "shift_right_rounded": _operator(_shift_right_rounded, "i"),
+    # The high word of a·b + 2³⁰, and of the same with that taken from a negative product instead.
+    "mul_high_up": _operator(_mul_high_up, "i"),
+    "mul_high_away": _operator(_mul_high_away, "i"),
     "equal": _operator(np.equal, "fiub", BOOL),
     "less": _operator(np.less, "fiub", BOOL),
     "less_equal": _operator(np.less_equal, "fiub", BOOL),

@@ -12,6 +12,7 @@ from clinfer.kernels.hoisting import kept_loop
 from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, unflatten, variable, vector
 from clinfer.kernels.loops import items_wanted, unrolled
 from clinfer.kernels.prefetch import is_far, per_line, prefetch
+from clinfer.kernels.register_tile import dot_product
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, divides, is_fixed, product, typical, widest
@@ -269,6 +270,17 @@ def _tile(kernel: KernelWriter, lanes: int, first: Index, pixels: int, clear: bo
         }}"""
 
 
+def _accumulate(scope: Scope, total: Value, seen: Value, weight: Value) -> str:
+    """A CPU's product of halves takes the place of a slower one of whole words, where one factor's upper half is 0."""
+    computation, instruction = scope.writer.computation, scope.writer.target.pair_product
+    is_short = total.scalar == "int" and all(computation.fits(each, "int16") for each in computation.main.inputs)
+    if not (instruction and is_short and 4 <= total.lanes <= scope.writer.target.lanes):
+        return f"{total} += {seen} * {weight};"
+    if computation.bounds(computation.main.inputs[0])[0] < 0:
+        weight = scope.named(weight._replace(text=f"{weight} & 0xffff"))
+    return dot_product(instruction, total.type, total.text, *(each.spread(total.lanes).text for each in (seen, weight)))
+
+
 def _sums(
     kernel: KernelWriter, lanes: int, first: Index, pixels: int, clear: bool = False
 ) -> tuple[str, Value, Position]:
@@ -312,7 +324,7 @@ def _sums(
             if pooling:
                 taps.lines.append(f"{total} = {taps.apply(COMBINING[combiner], total, seen)};")
             else:
-                taps.lines.append(f"{total} += {seen} * {taps.read(step.inputs[1], (*tap, ZERO, channel))};")
+                taps.lines.append(_accumulate(taps, total, seen, taps.read(step.inputs[1], (*tap, ZERO, channel))))
 
     total = Value("totals[pixel]", padding.scalar, lanes)
     at = first + variable("pixel", pixels)
