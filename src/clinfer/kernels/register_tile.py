@@ -31,9 +31,10 @@ class Tile(NamedTuple):
         return self.lanes * self.vectors
 
     def step_cycles(self, target: Target) -> float:
-        """For one k. Eight sums are needed to hide the latency, and half a vector costs over half the time."""
+        """For one k. Eight sums are needed to hide the latency."""
         loading = (self.rows + self.vectors) * (0.6 if target.lanes == 16 else 1.4)
-        multiplying = max(self.rows * self.vectors * (1 if self.lanes == target.lanes else 0.6), 6, loading)
+        share = 1 if self.lanes == target.lanes else 0.6 if target.halved_units else 0.98
+        multiplying = max(self.rows * self.vectors * share, 6, loading)
         return multiplying + 0.1 * (self.rows + 2 * self.vectors) + 0.3
 
 

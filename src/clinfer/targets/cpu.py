@@ -25,6 +25,7 @@ def adapt(target: Target, device: Device, on: Callable[[Quirk], bool]) -> Target
         lanes=16 if asks else lanes(device),
         asks_for_avx512=asks,
         pair_product=_pair_product(flags, device),
+        halved_units={"avx512f", "sse4a"} <= flags and "avx512_vp2intersect" not in flags,  # Zen 4
         half_conversion="f16c" in flags and "avx2" in flags and lanes(device) >= 8,
         chains=target.chains and on(IN_PROCESS),
     )

@@ -49,6 +49,8 @@ class Target:
     """Whether the CPU has AVX-512 and the compiler uses it only for functions that ask."""
     pair_product: str = ""
     """The CPU's instruction, if any, that multiplies 16-bit numbers and adds them in pairs."""
+    halved_units: bool = False
+    """Whether the CPU's arithmetic is half as wide as its vectors, so that a narrower one takes less time."""
     half_conversion: bool = False
     """Whether the CPU has an instruction that turns a vector of halves into floats."""
     chains: bool = False
