@@ -105,6 +105,14 @@ class Assembly:
                 commands.append(control(group, partition.bodies[group], scheduled))
         return commands
 
+    def in_a_row(self, kernels: Iterable[tuple[Fused, Scheduled]]) -> list[Dispatch]:
+        """With no control flow and no steps on the host."""
+        dispatches = []
+        for each in kernels:
+            self._clock += 1
+            dispatches.append(self.dispatch(*each))
+        return dispatches
+
     def _new(self, storage: Storage) -> int:
         self.buffers.append(storage)
         return len(self.buffers) - 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -30,9 +30,10 @@ if TYPE_CHECKING:  # A run that compiles nothing imports none of these, and one 
     from clinfer.compiler.compiler import Compilation, Compiler
     from clinfer.compiler.describe import Fused
     from clinfer.engine.archive import Archive
+    from clinfer.engine.confirming import Comparison
     from clinfer.graph.guards import Guards
     from clinfer.kernels.chains import PersistentKernel, WorkStealingChain
-    from clinfer.tuning import Tuner, TuningResult
+    from clinfer.tuning import Choice, Tuner, TuningResult
 
 log = logging.getLogger("clinfer")
 
@@ -68,6 +69,8 @@ class Engine:
             if target.maps_memory:
                 self.resources.map_transfers()
         self.tuning_results: list[TuningResult] = []
+        self.comparisons: list[Comparison] = []
+        """Of whole executables, with the winners of tuning and without."""
         self.compilations: WeakKeyDictionary[Executor, Compilation] = WeakKeyDictionary()
         self.on_host: WeakKeyDictionary[Executor, Sequence[tuple[Layer, str]]] = WeakKeyDictionary()
         """The layers of each executor that fall back to the host, with the reasons."""
@@ -229,11 +232,26 @@ class Engine:
         assert self.tuner and self.resources
         trial = at_typical_shape(guards)
         with trial.active():
-            tasks = tasks_for(kernels, self.compiler, self.resources, trial.values)
+            tasks = tasks_for(kernels, self.compiler, self.resources, trial.values, self.tuner.level)
             labels = {task.label for task in tasks}
             of_other_executables = [label for label in self.tuner.postponed if label not in labels]
-            self.tuning_results += self.tuner.tune(tasks)
+            is_chained = self.chains and self.resources.chains and self.target and self.target.cpu
+            confirm = functools.partial(self._confirm, kernels, trial.values) if is_chained else None
+            self.tuning_results += self.tuner._tune(tasks, confirm)
             self.tuner.postponed += of_other_executables
+
+    def _confirm(self, kernels: Sequence[Fused], dims: Mapping[str, int], winners: Mapping[str, Choice]) -> bool:
+        from clinfer.engine.confirming import compare_whole
+        from clinfer.kernels.chains import WorkStealingChain
+
+        assert self.tuner and self.resources and self.target
+        stored = self.tuner._peek
+        schedules = (
+            lambda key, usable: stored(key),
+            lambda key, usable: winners[key].schedule if key in winners else stored(key),
+        )
+        self.comparisons.append(compare_whole(kernels, schedules, WorkStealingChain(self.target), self.resources, dims))
+        return self.comparisons[-1].is_gain
 
     def fall_back(self, error: DeviceError) -> None:
         """From now on, executables keep below the limit that the error showed. Any other error is raised again."""

@@ -27,13 +27,16 @@ from clinfer.runtime.in_process import InProcessExecutor
 from clinfer.runtime.queued import QueueExecutor
 from clinfer.runtime.recording import Recorder
 from clinfer.runtime.resources import Resources, build_options
-from clinfer.tuning import Choice
+from clinfer.tuning import Choice, Level
 
 CANDIDATES_OFFERED = 32
 BUILT_TOGETHER = 15
+FLOPS_A_BYTE = 4
+CONTENDERS, SHARE_FOR_EACH = 5, 0.005
+"""A rapid search on a CPU tries at most so many schedules, and one for each such share of the model's time."""
 
 
-class _Lenient(Recorder):
+class Lenient(Recorder):
     """A recorder for test data, whose indices are made up."""
 
     reads_arena = True
@@ -43,11 +46,11 @@ class _Lenient(Recorder):
 class _KernelTrial:
     """An executable of one kernel, bound to its test data."""
 
-    def __init__(self, executor: InProcessExecutor | QueueExecutor, feeds: Mapping[str, Array], dims: Array) -> None:
-        self._executor, self._feeds = executor, {**feeds, "dims": dims}
+    def __init__(self, executor: InProcessExecutor | QueueExecutor, feeds: Mapping[str, Array]) -> None:
+        self._executor, self._feeds = executor, feeds
         self._outputs = [each for each in executor.executable.outputs.values() if isinstance(each, Operand)]
         self._numbers = executor.match(self._feeds) or ()
-        executor.run(self._feeds, self._numbers, _Lenient())
+        executor.run(self._feeds, self._numbers, Lenient())
         self.launches: Sequence[Launch] = executor.launches.of_stretch[0] if isinstance(executor, QueueExecutor) else []
 
     def reset(self) -> None:
@@ -57,7 +60,7 @@ class _KernelTrial:
         return [self._executor.read(each).ravel() for each in self._outputs]
 
 
-class _ChainedTrial(_KernelTrial, _Lenient):
+class _ChainedTrial(_KernelTrial, Lenient):
     """A trial that is timed as it would run in a model, by threads that are already awake."""
 
     def timed(self, dispatches: Sequence[Dispatch], dims: Mapping[str, int], times: Sequence[int]) -> None:
@@ -65,7 +68,7 @@ class _ChainedTrial(_KernelTrial, _Lenient):
 
     def time_ns(self) -> int:
         assert isinstance(self._executor, InProcessExecutor)
-        self._executor.launch_again(_Lenient())
+        self._executor.launch_again(Lenient())
         self._executor.launch_again(self)
         return self._time
 
@@ -77,6 +80,22 @@ def _label(node: Tensor, dims: Mapping[str, int]) -> str:
         return "x".join(map(str, value_of(tensor.shape, dims)))
 
     return f"{node.op} {extents(node)}" + (f" by {extents(node.inputs[1])}" if node.op in ("conv", "matmul") else "")
+
+
+def signature_of(dims: Mapping[str, int]) -> Signature:
+    """A trial reads its free dimensions from an input of their own."""
+    symbols = {each: each.text for each in map(parse, dims) if isinstance(each, Dim)}
+    return Signature({}, {"dims": tuple(symbols)}, {}, (), symbols, {})
+
+
+def made_up(inputs: Mapping[str, Operand], dims: Mapping[str, int]) -> dict[str, Array]:
+    """Seeded activations for inputs that are named by numbers, and the free dimensions."""
+    feeds = {"dims": np.array(list(dims.values()), np.int64)}
+    for name, operand in inputs.items():
+        random, shape = np.random.default_rng(int(name) + 1), value_of(operand.shape, dims)
+        values = random.random(shape, np.float32) - 0.25 if operand.dtype.kind == "f" else random.integers(0, 2, shape)
+        feeds[name] = np.asarray(values, operand.dtype)
+    return feeds
 
 
 def _with_own_outputs(work: Fused) -> Fused:
@@ -96,6 +115,7 @@ class KernelTuning:
         self._template, self._shared = template_for(work.computation, self._target), resources
         self._resources: Resources | None = None
         self._upcoming: list[Choice] = []
+        self._shortlist: list[Choice] | None = None
         self._built: dict[Choice, tuple[str, int]] = {}
         self._feeds: dict[str, Array] = {}
         self.key, self.uses = tuning_key(work.computation, self._target), uses
@@ -122,7 +142,21 @@ class KernelTuning:
             raise DeviceError(f"the schedule {choice.schedule!r} does not fit {self.label}")
         return schedule
 
+    @property
+    def rough_cost(self) -> int:
+        """Of all its uses on a CPU, which moves a byte in the time of some FLOPs."""
+        return self.uses * (typical(self._work.flops) + FLOPS_A_BYTE * typical(self._work.traffic))
+
+    def try_only_contenders(self, most: int) -> None:
+        """Leaves out the schedules that are estimated to be clearly slower than the default."""
+        computation, target, default = self._work.computation, self._target, self._schedule(self.default)
+        others = (x for x in dict.fromkeys(default.contenders(computation, target)) if x != default)
+        fitting = (self._choice(each) for each in others if each.fits(computation, target))
+        self._shortlist = self._upcoming = list(itertools.islice(fitting, most))
+
     def candidates(self, best: Choice) -> Sequence[Choice]:
+        if self._shortlist is not None:
+            return self._shortlist
         computation, target = self._work.computation, self._target
         others = dict.fromkeys(self._schedule(best).alternatives(computation, target))
         fitting = (each for each in others if each.fits(computation, target) and self._suits_chain(each))
@@ -150,28 +184,23 @@ class KernelTuning:
         operands = dict(zip(map(str, itertools.count()), dispatch.operands, strict=False))
         inputs = {name: operands[name] for name, x in zip(operands, self._work.inputs, strict=False) if not x.constant}
         outputs = dict(list(operands.items())[len(self._work.inputs) :])
-        symbols = {each: each.text for each in map(parse, self._dims) if isinstance(each, Dim)}
-        signature = Signature({}, {"dims": tuple(symbols)}, {}, (), symbols, {})
 
         self._resources = self._resources or self._shared.sibling()
-        self._feeds = self._feeds or {name: self._activations(int(name), each) for name, each in inputs.items()}
-        data = self._feeds, np.array(list(self._dims.values()), np.int64)
-        whole = functools.partial(Executable, signature, tuple(assembly.buffers), inputs, outputs)
+        self._feeds = self._feeds or made_up(inputs, self._dims)
+        whole = functools.partial(Executable, signature_of(self._dims), tuple(assembly.buffers), inputs, outputs)
         rest = Linkage(assembly.weights), self._resources
         if isinstance(chain, WorkStealingChain) and chain.takes(code) and self._shared.chains:
             with suppress(BuildError, CheckFailed):  # The model will then launch its kernels singly too.
                 source, kind = self._built_with_others(chain, choice, code)
-                return _ChainedTrial(
-                    InProcessExecutor(whole((Chain(source, (dispatch,), (kind,), chain.threads),)), *rest),
-                    *data,
-                )
-        return _KernelTrial(QueueExecutor(whole((dispatch,)), *rest), *data)
+                commands = (Chain(source, (dispatch,), (kind,), chain.threads),)
+                return _ChainedTrial(InProcessExecutor(whole(commands), *rest), self._feeds)
+        return _KernelTrial(QueueExecutor(whole((dispatch,)), *rest), self._feeds)
 
     def _built_with_others(self, chain: WorkStealingChain, choice: Choice, code: KernelCode) -> tuple[str, int]:
         """Most of a compile on a CPU is the same for one kernel as for several, so the next candidates come along."""
         if choice not in self._built:
             # Few at first, since the budget may end the search soon.
-            room = min(2 * max(len(self._built) - 1, 0), BUILT_TOGETHER)
+            room = len(self._shortlist or ()) or min(2 * max(len(self._built) - 1, 0), BUILT_TOGETHER)
             others = [each for each in self._upcoming if each != choice and each not in self._built][:room]
             codes = [code, *(generate(self._work.computation, self._schedule(each), self._target) for each in others)]
             try:
@@ -186,15 +215,10 @@ class KernelTuning:
         self._shared.context.program(source, build_options(self._shared.context.device))
         return [(source, kind) for kind in kinds]
 
-    def _activations(self, number: int, operand: Operand) -> Array:
-        random, shape = np.random.default_rng(number + 1), value_of(operand.shape, self._dims)
-        values = random.random(shape, np.float32) - 0.25 if operand.dtype.kind == "f" else random.integers(0, 2, shape)
-        return np.asarray(values, operand.dtype)
-
     def release(self) -> None:
         if self._resources:
             self._resources.release()
-        self._resources, self._feeds, self._built = None, {}, {}
+        self._resources, self._feeds = None, {}
 
 
 def at_typical_shape(guards: Guards) -> Guards:
@@ -209,9 +233,14 @@ def at_typical_shape(guards: Guards) -> Guards:
 
 
 def tasks_for(
-    kernels: Sequence[Fused], compiler: Compiler, resources: Resources, dims: Mapping[str, int]
+    kernels: Sequence[Fused], compiler: Compiler, resources: Resources, dims: Mapping[str, int], level: Level
 ) -> list[KernelTuning]:
     assert compiler.target
     keys = [tuning_key(each.computation, compiler.target) for each in kernels]
     examples = dict(zip(keys, kernels, strict=True))
-    return [KernelTuning(examples[key], uses, compiler, resources, dims) for key, uses in Counter(keys).items()]
+    tasks = [KernelTuning(examples[key], uses, compiler, resources, dims) for key, uses in Counter(keys).items()]
+    if level == "rapid" and compiler.target.cpu:
+        unit = SHARE_FOR_EACH * sum(each.rough_cost for each in tasks) or 1
+        for each in tasks:
+            each.try_only_contenders(min(int(each.rough_cost / unit), CONTENDERS))
+    return tasks

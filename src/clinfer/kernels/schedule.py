@@ -2,12 +2,17 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, Self
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar, Self, TypeVar
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
+
+_T = TypeVar("_T")
+DOUBT = 1.05
+"""A CPU's schedule whose estimate is within this factor of the best may well be the faster."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +68,10 @@ class Schedule(abc.ABC):
         for _, field, value in sorted(moves, key=lambda move: move[0]):
             yield dataclasses.replace(self, **{field: value})
 
+    def contenders(self, computation: Computation, target: Target) -> Iterator[Self]:
+        """The alternatives to a default that no estimate can tell from it, the likeliest first."""
+        return self.alternatives(computation, target)
+
     def __str__(self) -> str:
         """A field that was added after a release has a default, and is left out while it has that."""
         pairs = ((each, getattr(self, each.name)) for each in dataclasses.fields(self))
@@ -78,6 +87,14 @@ class Schedule(abc.ABC):
             return cls(**fields) if name == cls.name and sound else None
         except (TypeError, ValueError):
             return None
+
+
+def within_doubt(estimates: Mapping[_T, float]) -> list[_T]:
+    return [each for each, cycles in estimates.items() if cycles <= DOUBT * min(estimates.values())]
+
+
+def alternating(*kinds: Iterable[_T]) -> Iterator[_T]:
+    return (each for turn in itertools.zip_longest(*kinds) for each in turn if each is not None)
 
 
 def powers_of_two(lowest: int, highest: int) -> list[int]:

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -20,6 +20,8 @@ from clinfer.tuning.search import DeviceLostError, Search, TuningResult
 from clinfer.tuning.task import Choice, Task
 
 Mode = Literal["use", "update"]
+Confirm = Callable[[Mapping[str, Choice]], bool]
+"""Says whether the choices, by their tasks' keys, are a gain."""
 
 _SURVEY = Sampling(2, 9, 0.02)
 _SURVEY_SHARE = 0.5
@@ -108,6 +110,10 @@ class Tuner:
 
     def tune(self, tasks: Iterable[Task]) -> list[TuningResult]:
         """Measure the tasks that have no result at this level, costliest first, saving each as it is done."""
+        return self._tune(tasks, None)
+
+    def _tune(self, tasks: Iterable[Task], confirm: Confirm | None) -> list[TuningResult]:
+        """With `confirm`, new winners are saved last, and only if it finds that they gain together."""
         if self.mode != "update":
             raise OptionError("a tuner in 'use' mode measures nothing: make it with mode='update'")
         start = time.perf_counter()
@@ -118,6 +124,7 @@ class Tuner:
         if not jobs:
             return []
         results: list[TuningResult] = []
+        unconfirmed: dict[int, _PendingTask] = {}
         steps = 2 * len(jobs)
         with self._file.note() as leave, self._context.experimenting():
             self._table = self._file.read()  # Now with what dead processes left.
@@ -132,7 +139,16 @@ class Tuner:
                 if self._is_tuned(job):  # Another process may have got there first.
                     continue
                 if result := self._search(job, now + left * _share(ranked[position:]), cutoff, leave):
+                    if confirm and result.choice != self._present(job):
+                        unconfirmed[len(results)] = job
+                    else:
+                        self._save(job, result)
                     results.append(result)
+            is_gain = confirm and unconfirmed and confirm({results[at].key: results[at].choice for at in unconfirmed})
+            for at, job in unconfirmed.items():
+                if not is_gain:
+                    results[at] = replace(results[at], choice=self._present(job), best_ms=results[at].default_ms)
+                self._save(job, results[at])
         searched = {result.key for result in results}
         self.postponed = [job.task.label for job in jobs if not (job.task.key in searched or self._is_tuned(job))]
         self._progress("tuning", steps, steps)
@@ -142,6 +158,17 @@ class Tuner:
         """None also for a choice that the task does not accept, such as one that another release stored."""
         entry, accepts = self._table.entries.get(job.id), getattr(job.task, "accepts", None)
         return None if entry and accepts and not accepts(entry.choice) else entry
+
+    def _present(self, job: _PendingTask) -> Choice:
+        entry = self._stored(job)
+        return entry.choice if entry else job.task.default
+
+    def _save(self, job: _PendingTask, result: TuningResult) -> None:
+        refused = None if self._stored(job) else self._table.entries.get(job.id)
+        entry = table.StoredResult(result.choice, result.level)
+        row = table.result_row(job.id, entry, result.best_ms, result.default_ms, job.task.label)
+        self._table = self._file.add(row, refused)
+        self._used.add(job.id)
 
     def _is_tuned(self, job: _PendingTask) -> bool:
         entry = self._stored(job)
@@ -182,7 +209,6 @@ class Tuner:
         task = job.task
         fatal = {name for name, _ in self._table.rows if table.is_fatal(name)}
         earlier = self._stored(job)
-        refused = None if earlier else self._table.entries.get(job.id)
 
         def announce(choice: Choice | None) -> None:
             leave(table.fatal_row(job.id, choice, task.label) if choice else "")
@@ -195,15 +221,11 @@ class Tuner:
                 return None
             if earlier and covers(earlier.level, result.level):
                 result = replace(result, level=earlier.level)
-            entry = table.StoredResult(result.choice, result.level)
-            row = table.result_row(job.id, entry, result.best_ms, result.default_ms, task.label)
-            self._table = self._file.add(row, refused)
         except DeviceLostError as error:
             self._table = self._file.add(table.fatal_row(job.id, error.choice, task.label))
             raise
         finally:
             task.release()
-        self._used.add(job.id)
         return replace(result, uses=job.uses)
 
 

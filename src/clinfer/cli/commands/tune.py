@@ -11,6 +11,7 @@ from clinfer.cli.opening import declared_inputs, device_name, opened
 from clinfer.cli.options import AsJson, EffortOptions, InputOptions, MemoryOptions, ModelOptions
 from clinfer.cli.spelling import counted, duration
 from clinfer.cli.terminal import number, print_json, say, table
+from clinfer.engine.confirming import Comparison
 from clinfer.graph import Array
 from clinfer.runtime.recording import Recorder
 from clinfer.session import Session, internals
@@ -22,14 +23,15 @@ def tune(options: ModelOptions, inputs: InputOptions, effort: EffortOptions, to_
     with opened(options, inputs, MemoryOptions(), effort) as session:
         feeds, start = gather_inputs(declared_inputs(session), inputs), time.perf_counter()
         _run_each_class(session, feeds, dims := session_dims(inputs))
-        results, spent_ms = internals(session)[1].tuning_results, 1e3 * (time.perf_counter() - start)
+        engine, spent_ms = internals(session)[1], 1e3 * (time.perf_counter() - start)
+        results = engine.tuning_results
         if to_json:
             tuner = session.tuner
             stored = {"file": tuner and str(tuner.path), "postponed": len(tuner.postponed) if tuner else 0}
             kernels = [_facts(each) for each in results]
             print_json({"device": device_name(session), **stored, "spent_ms": spent_ms, "kernels": kernels})
         elif results:
-            _report(results, spent_ms, "for a run in each size class" if dims else "a run")
+            _report(results, engine.comparisons, spent_ms, "for a run in each size class" if dims else "a run")
         else:
             say("Nothing to measure: no kernel lacks a result at this level.")
 
@@ -51,7 +53,7 @@ def _facts(result: TuningResult) -> dict[str, Any]:
     return facts | {"skipped": len(result.skipped)}
 
 
-def _report(results: Sequence[TuningResult], spent_ms: float, unit: str) -> None:
+def _report(results: Sequence[TuningResult], comparisons: Sequence[Comparison], spent_ms: float, unit: str) -> None:
     rows = [
         (
             each.label,
@@ -65,9 +67,16 @@ def _report(results: Sequence[TuningResult], spent_ms: float, unit: str) -> None
     ]
     say()
     table(["kernel", *map(number, ("uses", "tried", "default ms", "tuned ms", "gain"))], rows)
-    before = duration(sum(each.uses * each.default_ms for each in results))
-    after = duration(sum(each.uses * each.best_ms for each in results))
+    before = sum(each.uses * each.default_ms for each in results)
+    after = sum(each.uses * each.best_ms for each in results)
+    done = f"Tuned {counted(len(results), 'kernel')} in {duration(spent_ms)}"
     say()
-    say(f"Tuned {counted(len(results), 'kernel')} in {duration(spent_ms)}: from {before} to {after} {unit}.")
+    if after < before:
+        say(f"{done}: from {duration(before)} to {duration(after)} {unit}, timed singly.")
+    else:
+        say(f"{done}. There is nothing to gain: the default schedules stay.")
+    for each in comparisons:
+        times = f"{duration(each.after)} with the winners and {duration(each.before)} without"
+        say(f"The whole model takes {times}, so they are {'stored' if each.is_gain else 'dropped'}.")
     if skipped := sum(len(each.skipped) for each in results):
         say(f"Skipped {counted(skipped, 'candidate')} that failed or computed something else.")

@@ -12,6 +12,7 @@ from clinfer.kernels.loops import dealt, even_blocks, even_shares, share, sweep
 from clinfer.kernels.prefetch import is_far, per_line, prefetch, prefetch_epilogue
 from clinfer.kernels.product import Product
 from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_tile, tiles_for
+from clinfer.kernels.schedule import alternating, within_doubt
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, divides, is_fixed, typical, widest
 from clinfer.kernels.values import BYTES, Memory
@@ -49,7 +50,7 @@ class Blocked(RegisterTiled):
 
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
-        return cls(*_ranked(computation, target)[0])
+        return cls(*next(iter(_ranked(computation, target))))
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         _, rows, columns, depth = Product(computation).typical_sizes()
@@ -63,6 +64,11 @@ class Blocked(RegisterTiled):
         others = [type(self)(*fields) for fields in _ranked(computation, target)]
         nearby = list(super().alternatives(computation, target))
         yield from (*others[:3], *nearby[:4], *others[3:], *nearby[4:])
+
+    def contenders(self, computation: Computation, target: Target) -> Iterator[Self]:
+        """The estimate knows register tiles well, and caches poorly."""
+        tiles = (type(self)(*fields) for fields in within_doubt(_ranked(computation, target))[1:])
+        return alternating(super().alternatives(computation, target), tiles)
 
     def fits(self, computation: Computation, target: Target) -> bool:
         return self.fits_product(Product(computation), target)
@@ -357,8 +363,8 @@ def _stride(chunk: int) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
-    """The fields of the best blocking for each of the best register tiles, by a rough count of cycles."""
+def _ranked(computation: Computation, target: Target) -> dict[tuple[int, ...], float]:
+    """The fields of the best blocking for each of the best register tiles, with a rough count of cycles, rising."""
     product = Product(computation)
     batch, rows, columns, depth = product.typical_sizes()
     free = not is_fixed(product.rows)
@@ -401,4 +407,4 @@ def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
             else each
         )
 
-    return [tuple(vars(with_room(each)).values()) for each in sorted(best, key=cycles)]
+    return {tuple(vars(with_room(each)).values()): cycles(each) for each in sorted(best, key=cycles)}

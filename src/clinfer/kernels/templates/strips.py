@@ -11,6 +11,7 @@ from clinfer.kernels.index import Index, Position, unflatten, variable
 from clinfer.kernels.loops import dealt, even_blocks, even_shares, share, sweep, sweep_between
 from clinfer.kernels.product import Product
 from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_tile, tiles_for
+from clinfer.kernels.schedule import alternating, within_doubt
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, is_fixed, typical, widest
 from clinfer.kernels.values import Memory, Value
@@ -99,7 +100,7 @@ class Strips(RegisterTiled):
 
     @classmethod
     def default(cls, computation: Computation, target: Target) -> Self:
-        return cls(*_ranked(computation, target)[0])
+        return cls(*next(iter(_ranked(computation, target))))
 
     def options(self, computation: Computation, target: Target) -> Mapping[str, Sequence[int]]:
         picture = _Picture(computation)
@@ -108,6 +109,10 @@ class Strips(RegisterTiled):
     def alternatives(self, computation: Computation, target: Target) -> Iterator[Self]:
         yield from (type(self)(*fields) for fields in _ranked(computation, target))
         yield from super().alternatives(computation, target)
+
+    def contenders(self, computation: Computation, target: Target) -> Iterator[Self]:
+        tiles = (type(self)(*fields) for fields in within_doubt(_ranked(computation, target))[1:])
+        return alternating(super().alternatives(computation, target), tiles)
 
     def fits(self, computation: Computation, target: Target) -> bool:
         if not suits_strips(computation, target) or self.lanes not in (1, 2, 4, 8, 16):
@@ -267,8 +272,8 @@ def _walk(picture: _Picture, strip: Memory, tile_rows: int) -> Walk:
 
 
 @functools.lru_cache(maxsize=256)
-def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
-    """The fields of the best blocking for each of the best register tiles, by a rough count of cycles."""
+def _ranked(computation: Computation, target: Target) -> dict[tuple[int, ...], float]:
+    """The fields of the best blocking for each of the best register tiles, with a rough count of cycles, rising."""
     picture, element_bytes = _Picture(computation), Product(computation).element_bytes
     lines, pixels = typical(picture.lines), typical(picture.pixels)
 
@@ -293,4 +298,4 @@ def _ranked(computation: Computation, target: Target) -> list[tuple[int, ...]]:
         across = even_shares(-(-picture.filters // tile.width))
         blockings = [Strips(*tile, down, panels) for down in even_shares(lines) for panels in across]
         best.append(next(each for each in sorted(blockings, key=cycles) if each.fits(computation, target)))
-    return [tuple(vars(each).values()) for each in sorted(best, key=cycles)]
+    return {tuple(vars(each).values()): cycles(each) for each in sorted(best, key=cycles)}
