@@ -16,7 +16,7 @@ Runner = Callable[[], Outputs]
 """One run of a model on inputs that it already has. The outputs are in the model's order."""
 
 RELATIVE_LIMITS = {"fp32": 1e-3, "fp16": 3e-2}
-_LIMITS = RELATIVE_LIMITS | {"qdq": 5e-2}
+_LIMITS = RELATIVE_LIMITS | {"qdq": 5e-2, "bf16": 3e-2}
 """In a deep QDQ model, one step at a tie moves all later layers: ONNX Runtime's own levels differ by 1.4e-2."""
 
 

@@ -46,10 +46,16 @@ class Choices:
             backends = tuple(backends)
         kept = self._kept = frozenset([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32)
         self.options = Options(
-            parse_backends(backends), precision == "fp16", kept, share_scratch, reuse_tensors, chain_kernels
+            parse_backends(backends),
+            precision == "fp16",
+            kept,
+            share_scratch,
+            reuse_tensors,
+            chain_kernels,
+            bfloat16=precision == "bf16",
         )
-        refuse(precision not in ("fp32", "fp16"), f"precision is 'fp32' or 'fp16', not {precision!r}")
-        refuse(kept and precision != "fp16", "keep_fp32 needs precision='fp16'")
+        refuse(precision not in ("fp32", "fp16", "bf16"), f"precision is 'fp32', 'fp16' or 'bf16', not {precision!r}")
+        refuse(kept and precision == "fp32", "keep_fp32 needs precision='fp16' or 'bf16'")
         self.precision, self.backends, self.family, self._dims = precision, backends, family, dims
         self.state, self.pictures = (dict(x) if isinstance(x, Mapping) else x for x in (state, pictures))
 
@@ -111,6 +117,7 @@ class Choices:
             options,
             backends=replace(options.backends, device=saved.backend),
             half=saved.precision == "fp16",
+            bfloat16=saved.precision == "bf16",
             keep_fp32=frozenset(saved.keep_fp32),
             reuse_tensors=saved.reuse_tensors,
             ranges={**saved.dims, **ranges},

@@ -69,7 +69,7 @@ class Session:
         self,
         model: ModelSource,
         device: str | int | Device | Context = "auto",
-        precision: Literal["fp32", "fp16"] = PRECISION,
+        precision: Literal["fp32", "fp16", "bf16"] = PRECISION,
         backends: Sequence[str] = BACKENDS,
         tuning: Level | None = None,
         tuning_file: str | os.PathLike[str] | None = None,
@@ -101,7 +101,7 @@ class Session:
         refuse(isinstance(device, Context) and threads is not None, "give threads to the Context, not with one")
         if on_host:
             for_devices = {
-                "precision": choices.options.half,
+                "precision": precision != "fp32",
                 "tuning": tuning,
                 "tuning_file": tuning_file,
                 "threads": threads,

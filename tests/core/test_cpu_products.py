@@ -5,62 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 from core.harness import Configuration, Fixture
+from core.random_products import convolution, grouped, operand, two_products, weights
 
 from clinfer.diagnosis.fixture import wandering
 
 PRODUCTS_A_GRAPH = 8
-
-
-def operand(b, kind, *shape):
-    if kind == "float":
-        return b.floats(*shape)
-    if kind == "rectified":
-        return b.sub(b.cast(b.integers(-128, 128, *shape, dtype="int8"), np.int32), -128)
-    limits = np.iinfo(kind)
-    steps = b.cast(b.integers(limits.min, limits.max + 1, *shape, dtype=kind), np.int32)
-    return b.sub(steps, int(b.random.integers(-128, 128)))
-
-
-def weights(b, kind, *shape):
-    if kind == "float":
-        return b.weights(*shape)
-    return b.constant(b.random.integers(*((-128, 128) if kind == "rectified" else (-255, 256)), shape), np.int32)
-
-
-def convolution(b, chance, kind):
-    window, strides, dilations = (
-        tuple(chance.choice(each, 2).tolist()) for each in ([1, 2, 3, 3, 5], [1, 2], [1, 1, 2])
-    )
-    batch, height, width = chance.integers(1, 3), chance.integers(9, 14), chance.integers(9, 40)
-    channels, filters = chance.choice([1, 3, 4, 7, 16, 19]), chance.choice([1, 8, 13, 24, 48, 70])
-    batch, height, width, channels, filters = map(int, (batch, height, width, channels, filters))
-    if chance.random() < 0.3:
-        x = b.transpose(operand(b, kind, batch, channels, height, width), (0, 2, 3, 1))
-    else:
-        x = operand(b, kind, batch, height, width, channels)
-    pads = [tuple(pair) for pair in chance.integers(0, 3, (2, 2)).tolist()]
-    return b.conv(x, weights(b, kind, *window, channels, filters), strides, dilations, pads)
-
-
-def grouped(b, chance, kind):
-    groups, channels, filters = (int(chance.choice(each)) for each in ([2, 6, 8], [2, 4, 12, 16], [2, 4, 8, 24]))
-    height, width, stride = (int(each) for each in chance.integers([3, 9, 1], [8, 30, 3]))
-    if chance.random() < 0.3:
-        x = b.transpose(operand(b, kind, 2, groups * channels, height, width), (0, 2, 3, 1))
-    else:
-        x = operand(b, kind, 2, height, width, groups * channels)
-    return b.conv(x, weights(b, kind, 3, 3, channels, groups * filters), (stride,) * 2, (1, 1), [(1, 1)] * 2, groups)
-
-
-def two_products(b, chance, kind):
-    """The second reads the first one's result where it lies."""
-    rows, depth, middle, columns = (int(each) for each in chance.integers(1, 70, 4))
-    x = b.matmul(operand(b, kind, 2, rows, depth), weights(b, kind, 1, depth, middle))
-    if kind == "rectified":
-        x = b.cast(b.cast(x, np.uint8), np.int32)
-    elif kind != "float":
-        x = b.add(b.cast(b.cast(x, kind), np.int32), 3)
-    return b.matmul(x, weights(b, kind, 1, middle, columns))
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
@@ -183,3 +132,16 @@ def test_few_pixels_are_shared_out_by_channels(context_on):
     fixture = Fixture(context_on("cpu"), Configuration("cpu"))
     fixture.target = dataclasses.replace(fixture.target, compute_units=4, chains=False)
     assert max(each.code.groups for each in fixture.check(case).scheduled.values()) >= 4
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_depthwise_sums_of_bytes(context_on, older):
+    def case(b):
+        kinds = [("int8", 24), ("uint8", 19), ("rectified", 8), ("int8", 5)]
+        pads = [(1, 1)] * 2
+        return [b.conv(operand(b, x, 1, 5, 9, n), weights(b, x, 3, 3, 1, n), (1, 1), (1, 1), pads, n) for x, n in kinds]
+
+    fixture = Fixture(context_on("cpu"), Configuration("cpu"))
+    if older and fixture.target.pair_product:
+        fixture.target = dataclasses.replace(fixture.target, lanes=8, pair_product="vpmaddwd", asks_for_avx512=False)
+    assert any(fixture.target.pair_product in each.code.source for each in fixture.check(case).scheduled.values())

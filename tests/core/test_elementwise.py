@@ -85,7 +85,9 @@ def test_fixed_point_steps(fixture, case):
     values = np.concatenate([awkward(np.dtype("i4")), b.random.integers(-(2**31), 2**31, 30)])
     x = in_one_kernel(b, b.feed(np.repeat(values, values.size), "i4"))
     product = b.apply("mul_high_rounded", x, b.feed(np.tile(values, values.size), "i4"))
-    compare(fixture, b, [x, product, b.apply("shift_right_rounded", x, b.integers(0, 32, x.size))])
+    others = b.feed(np.tile(values, values.size), "i4")
+    high_words = [b.apply(name, x, others) for name in ("mul_high_up", "mul_high_away") if fixture.target.cpu]
+    compare(fixture, b, [x, product, b.apply("shift_right_rounded", x, b.integers(0, 32, x.size)), *high_words])
 
 
 @matrix({"float32": None}, FUSED, quick=2)

@@ -183,3 +183,18 @@ def test_agreement():
     assert not agree([floats * np.float32(1.001)], [floats], 1e-4)
     assert not agree([np.float32([1, np.nan])], [np.float32([1, 2])], 1e-4)
     assert not agree([np.int32([10**6 + 1])], [np.int32([10**6])], 1e-4)
+
+
+@pytest.mark.parametrize("is_gain", [True, False])
+def test_winners_are_stored_only_once_they_are_confirmed_together(tuner, is_gain):
+    tuning, asked = tuner(), []
+
+    def confirm(winners):
+        asked.append((winners, [tuner(mode="use").lookup(key) for key in "abc"]))
+        return is_gain
+
+    results = tuning._tune([Ladder("a", [90, 50]), Ladder("b", [80, 99]), Ladder("c", [70, 60, 30])], confirm)
+    assert asked == [({"a": rung(1), "c": rung(2)}, [None, rung(0), None])]
+    wanted = [rung(is_gain * n) for n in (1, 0, 2)]
+    assert [tuner(mode="use").lookup(key) for key in "abc"] == [each.choice for each in results] == wanted
+    assert any(each.speedup > 1 for each in results) == is_gain and not tuning.postponed

@@ -57,7 +57,9 @@ class DeviceOptions:
     backends: Annotated[
         str, _option(_SESSION, "By preference, from fused, layered, reference (or Arm NN's names).", metavar="A,B")
     ] = _BACKENDS
-    precision: Annotated[Literal["fp32", "fp16"], _option(_SESSION, "How tensors are stored.")] = _PRECISION
+    precision: Annotated[
+        Literal["fp32", "fp16", "bf16"], _option(_SESSION, "How tensors are stored; bf16 is for a CPU's products.")
+    ] = _PRECISION
     keep_fp32: Annotated[
         list[str] | None, _option(_SESSION, "A layer to keep in fp32; repeatable.", metavar="LAYER")
     ] = None

@@ -30,3 +30,9 @@ class Options:
     """The lowest and highest value of the free dimensions that have bounds."""
     is_decoder: bool = False
     """Whether the model runs with one row and with many, so that its weights must suit both."""
+    bfloat16: bool = False
+    """Whether a CPU's products by weights round their factors to that."""
+
+    @property
+    def precision(self) -> str:
+        return "fp16" if self.half else "bf16" if self.bfloat16 else "fp32"

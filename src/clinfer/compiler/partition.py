@@ -15,6 +15,7 @@ from clinfer.compiler.fusion import Group, fuse, stored, writes_in_place
 from clinfer.compiler.in_place import write_in_place
 from clinfer.compiler.options import Options
 from clinfer.compiler.passes import optimise
+from clinfer.compiler.passes.bfloat_weights import bfloat_weights
 from clinfer.compiler.passes.caches import CacheUse
 from clinfer.compiler.passes.control_copies import copy_for_control
 from clinfer.compiler.passes.expand_weights import expand_weights
@@ -85,9 +86,12 @@ def lowered(graph: Graph, options: Options, target: Target, verdict: Verdict = o
     graph = round_once(graph) if target.cpu else graph
     graph = share_layouts(expand_weights(graph), options.is_decoder)
     graph = optimise(
-        graph, across_layers, target, winograd=target.fast_local_memory and across_layers and not options.half
+        graph,
+        across_layers,
+        target,
+        winograd=target.fast_local_memory and across_layers and options.precision == "fp32",
     )
-    if target.cpu and across_layers and not target.byte_product:
+    if target.cpu and across_layers and not (target.byte_product or target.byte_dots):
         graph = use_integer_winograd(graph, verdict)
     graph = widen_groups(graph, target, options.half)
     graph = move_zero_points(graph, target.left_bytes)
@@ -111,7 +115,7 @@ def partition(
     refuses = partial(refusal, doubles=target.doubles, max_allocation=target.max_allocation, longs=target.longs)
     groups = fuse(graph, refuses, across_layers, target)
     exact = narrow_weights(graph, target, verdict) if target.cpu and not options.half else {}
-    narrowed = dict(exact)
+    narrowed = exact | (bfloat_weights(graph, options.keep_fp32) if options.bfloat16 else {})
     large = beyond_half(graph, partial(verdict, fits_half), not target.cpu) if options.half else set()
     if options.half:
         narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, large, target.matrix_instructions), HALF)

@@ -6,6 +6,7 @@ from functools import partial
 
 from clinfer.compiler.describe import Fused
 from clinfer.graph.dims import dims_in, formula, typical
+from clinfer.graph.packed import BFLOAT16
 from clinfer.kernels import Computation, KernelCode, Schedule, Target, generate, template_for
 from clinfer.kernels.templates.window import Window
 
@@ -35,6 +36,9 @@ def tuning_key(computation: Computation, target: Target) -> str:
         "{0.bits} bits by {0.block}".format(each.attr("format")) for each in computation.operands if each.op == "packed"
     ]
     parts += sorted({computation.steps[number].attr("stored") for number in computation.buffers} & {"float16"})
+    parts += ["bfloat16"] * any(
+        x.op == "weights" and (x.attr("stored"), x.dtype) == (BFLOAT16, "float32") for x in computation.operands
+    )
     if step.op not in ("conv", "matmul", "pool", "attention"):
         parts += sorted({each.op for each in computation.steps})
     elif template is Window:  # These change how its work is dealt.

@@ -15,7 +15,7 @@ from clinfer.graph import Array, Layer
 from clinfer.opencl import icd
 from clinfer.session import Session
 
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 SUDDEN = 4
 """An error that grows so many times in one layer is that layer's doing, and not the sum of earlier ones."""
 

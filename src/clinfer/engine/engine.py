@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from clinfer.compiler.entry_points import EntryPoint, entry_point
 from clinfer.compiler.options import Options
-from clinfer.errors import DeviceError, UnsupportedError
+from clinfer.errors import DeviceError, OptionError, UnsupportedError
 from clinfer.executable.codecs import Damaged
 from clinfer.formats.model import Model, Values, unsupported_message
 from clinfer.graph import Layer
@@ -51,6 +51,8 @@ class Engine:
         checked: Callable[[], Target] | None = None,
     ) -> None:
         """If `target` is only presumed, `checked` gives the true one. It is called before anything is built."""
+        if options.bfloat16 and target and not target.cpu:
+            raise OptionError(f"precision='bf16' is for the 'cpu' family, not {target.family!r}: use 'fp16'")
         self._checked = checked
         self.options, self.tuner = options, tuner
         self.target, self.chains, self.resources = target, bool(target and target.chains), None

@@ -102,7 +102,7 @@ def _assembled(
     def weights(wanted: Weights) -> Iterable[Array]:
         return sources[wanted.key].weights(wanted)
 
-    precision, kept = "fp16" if options.half else "fp32", tuple(sorted(options.keep_fp32))
+    precision, kept = options.precision, tuple(sorted(options.keep_fp32))
     return CompiledModel(
         tuple(replace(model, start=stages[entry.name]) for model, entry in models),
         stages,

@@ -122,6 +122,12 @@ _DEFINITIONS = {
             const $T high = as_$T(($H)(0xffffffffl)) ? as_$T(even >> 31) : as_$T(odd << 1);
             return high == INT_MIN ? ($T)(INT_MAX) : high;
         }""",
+    "bfloat16": """
+        // The nearest, with ties to even. A NaN stays one.
+        static inline ushort$N bfloat16_$T($T x) {
+            const uint$N bits = as_uint$N(x);
+            return convert_ushort$N((x == x ? bits + 0x7fffu + (bits >> 16 & 1u) : (uint$N)(0x7fc00000u)) >> 16);
+        }""",
     "high_word": """
         // Of a × b + 2³⁰. With `away`, that is taken from a negative product instead.
         static inline $T high_word_$T($T a, $T b, const int away) {

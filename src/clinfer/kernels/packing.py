@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clinfer.graph import Array
+from clinfer.graph.packed import BFLOAT16
 
 
 class Panels(NamedTuple):
@@ -48,6 +49,8 @@ class Panels(NamedTuple):
         return self.batch, self.panels, self.padded_depth, self.width
 
     def pack(self, weights: Array, dtype: str) -> Array:
+        if dtype == BFLOAT16 and weights.dtype == np.float32:
+            weights = _in_bfloat16(weights)
         if self.grouped:
             matrices = weights.reshape(self.depth, self.batch, self.columns).transpose(1, 0, 2)
         else:
@@ -78,3 +81,9 @@ class Panels(NamedTuple):
     @property
     def image_height(self) -> int:
         return -(-math.prod(self.shape) // (self.texel * self.image_width))
+
+
+def _in_bfloat16(x: Array) -> Array:
+    """The bits of the nearest, with ties to even."""
+    bits = np.where(np.isnan(x), np.float32(np.nan), x).view(np.uint32)
+    return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(BFLOAT16)

@@ -1,8 +1,11 @@
 """Matrix products and convolutions as one thing: result[batch, row, column] = Σ left[row, k] · right[k, column]."""
 
+import functools
+
 from clinfer.graph import Shape
-from clinfer.graph.packed import is_matrix
+from clinfer.graph.packed import BFLOAT16, is_matrix
 from clinfer.kernels.computation import Computation, Step
+from clinfer.kernels.dot_products import Dot
 from clinfer.kernels.index import Index, Position, flatten, unflatten
 from clinfer.kernels.packing import Panels
 from clinfer.kernels.scope import Scope
@@ -83,20 +86,28 @@ class Product:
         *tap, channel = unflatten(k, (*self.window, self.run))
         return read_under_window(scope, self.step, place[0], place[1:], tap, batch * self.run + channel, self.padding)
 
-    def together(self, lanes: int, target: Target) -> int:
-        """How many k a lane takes in one instruction: four of unsigned by signed bytes, or two of 16 bits.
+    def dot(self, lanes: int, target: Target) -> Dot:
+        """How a CPU takes several k in one instruction, or else one.
 
-        A CPU's weights are stored in bytes only if its instruction for those is exact on them.
+        Its weights are stored in bytes only if its instruction for those is exact on them.
         """
-        if self.scalar != "int" or not target.pair_product or not 4 <= lanes <= target.lanes:
-            return 1
-        left = self.step.inputs[0]
-        if self.weights_stored_as == "int8" and self.computation.fits(left, "uint8"):
-            return 4
-        return 2 if self.weights_stored_as == "int16" and self.computation.fits(left, "int16") else 1
+        stored, is_native = self.weights_stored_as, 4 <= lanes <= target.lanes
+        fits = functools.partial(self.computation.fits, self.step.inputs[0])
+        if stored == BFLOAT16 and self.scalar == "float":
+            return Dot(target.bfloat_dot * is_native, 2, "ushort")
+        if self.scalar == "int" and is_native:
+            if target.byte_dots and stored == "int8" and fits("int8"):
+                in_squares = "smmla" in target.byte_dots and typical(self.rows) > 1 and typical(self.depth) >= 16
+                return Dot("smmla", 8, "char") if in_squares else Dot("sdot", 4, "char")
+            if target.pair_product and stored == "int8" and fits("uint8"):
+                return Dot("vpdpbusd" if target.byte_product else "vpmaddubsw", 4, "uchar")
+            if target.pair_product and stored == "int16" and fits("int16"):
+                return Dot(target.pair_product, 2, "short")
+        return self.one_at_a_time
 
-    def left_type(self, together: int) -> str:
-        return {1: self.scalar, 2: "short", 4: "uchar"}[together]
+    @property
+    def one_at_a_time(self) -> Dot:
+        return Dot("", 1, self.scalar)
 
     def left_in_memory(self) -> int | None:
         """The step, if any, whose memory is the left operand as it stands: one row after another."""

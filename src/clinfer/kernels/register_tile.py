@@ -1,20 +1,19 @@
 """The innermost loop of a contraction on a CPU."""
 
+import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from clinfer.kernels.dot_products import Dot
 from clinfer.kernels.layouts import load_weights
 from clinfer.kernels.prefetch import per_line, prefetch
 from clinfer.kernels.schedule import Schedule
-from clinfer.kernels.values import Memory, is_float, vector_type
+from clinfer.kernels.values import Memory, Value, is_float, vector_type
 from clinfer.kernels.writer import KernelWriter
 from clinfer.targets.target import Target
 
 UNROLLED_STEPS = 10
-_FOR_BYTES = {"vpmaddwd": "vpmaddubsw", "vpdpwssd": "vpdpbusd"}
-"""For each instruction that multiplies 16 bits, that for unsigned by signed bytes."""
 LONG_STEP = 21
 """Sums. With AVX-512 a step of so many hides its loop's own instructions, so unrolling would only cost compile time."""
 
@@ -59,10 +58,13 @@ class RegisterTiled(Schedule):
         return self.lanes * self.vectors
 
 
-def tiles_for(rows: int, target: Target, taken: int) -> list[Tile]:
-    """Those that fit the registers, with at most so many rows. Each lane takes `taken` k at once."""
+def tiles_for(rows: int, target: Target, dot: Dot) -> list[Tile]:
+    """Those that fit the registers, with at most so many rows."""
     # AVX2 needs a register for the products before they are added, and for bytes one more to widen them with.
-    registers = (16 if target.lanes == 8 else 32) - (taken // 2 if target.pair_product == "vpmaddwd" else 0)
+    registers = (16 if target.lanes == 8 else 32) - {"vpmaddwd": 1, "vpmaddubsw": 2}.get(dot.instruction, 0)
+    if dot.pairs_rows:
+        shapes = itertools.product(range(2, 15, 2), (1, 2, 3, 4))
+        return sorted({Tile(4, min(rows, tall), n) for tall, n in shapes if tall * n + tall // 2 + 2 <= registers})
     return sorted(
         {
             Tile(lanes, min(rows, tall), vectors)
@@ -92,8 +94,8 @@ def register_tile(
     tile: Tile,
     left: Walk,
     weights: Memory,
+    dot: Dot,
     prefetched: int = 0,
-    taken: int = 1,
     paced: bool = False,
     depth: int = 0,
     resumes: bool = False,
@@ -102,40 +104,27 @@ def register_tile(
 
     It is kept out of line, or the compiler would give its registers to the constants of the fused arithmetic around it.
     At each k it prefetches `prefetched` more elements of the weights, from `ahead` on; if `paced`, a last argument says
-    how many, up to that. Each lane takes `taken` k at once, which then have 32 bits between them.
+    how many, up to that.
 
     If it `resumes`, it adds to the tile unless its argument `fresh` is set. `depth` is that argument's value, if known.
     Both only spare the compiler work, as does writing out each register's statements in place of loops over arrays.
     """
-    (lanes, rows, vectors), kind = tile, vector_type(scalar, tile.lanes)
+    (_, rows, vectors), kind, taken = tile, vector_type(scalar, tile.lanes), dot.taken
     layout = "_".join(map(str, (left.stride, left.step, *(number for loop in left.loops for number in loop))))
     spaces = "".join(f"{each.space[1:]}_{each.stored}" for each in (left.memory, weights))
     name = f"tile_{rows}x{vectors}_{kind}{spaces}_by{layout}_{prefetched}_{taken}_{depth}{'_paced' * paced}"
     name += "_resuming" * resumes
     pace = "pace" if paced else prefetched
 
-    def each(statement: Callable[[str, int, int], str]) -> str:
-        return "\n".join(statement(f"total{i}_{j}", i, j) for i in range(rows) for j in range(vectors))
-
     outer, (count, step) = left.loops[:-1], left.loops[-1] if left.loops else (0, left.step)
     at = " + ".join([*(f"a{n} * {gap}" for n, (_, gap) in enumerate(outer)), f"k * {step}"])
 
-    def weight(j: int) -> str:
-        right, place = weights._replace(name="right"), f"k * {tile.width} + {j * lanes * taken}"
-        if taken > 1:
-            return f"*({weights.space} const {kind}*)(right + {place})"
-        if is_float(scalar):
-            return load_weights(right, f"k * {tile.width}", str(j * lanes), lanes, kernel.target).converted(scalar).text
-        return right.load(place, lanes, True).converted(scalar).text
-
-    def product(total: str, i: int, j: int) -> str:
-        if taken > 1:
-            word = left.memory._replace(name="row").load(str(i * left.stride), taken, aligned=False)
-            instruction = kernel.target.pair_product
-            instruction = _FOR_BYTES[instruction] if taken == 4 else instruction
-            return dot_product(instruction, kind, total, f"({kind})(as_int({word}))", f"weights{j}")
-        return f"{total} += row[{i * left.stride}] * weights{j};"
-
+    sums = (
+        _in_squares(tile, left, weights, dot)
+        if dot.pairs_rows
+        else _by_rows(tile, scalar, left, weights, dot, kernel.target)
+    )
+    resume, one_step, keep = map("\n".join, sums[1:])
     prefetches = "\n".join(
         prefetch(weights._replace(name="right"), f"ahead + k * {pace} + {line}", 2)
         for line in range(0, prefetched * taken, per_line(weights))
@@ -147,8 +136,7 @@ def register_tile(
         for (long k = 0; k < {count or depth or "depth"}; k += {taken}) {{
             {prefetches}
             {left.memory.space} const {left.memory.stored}* const row = left + {at};
-            const {kind} {", ".join(f"weights{j} = {weight(j)}" for j in range(vectors))};
-            {each(product)}
+            {one_step}
         }}"""
     if count:
         loops += f"\nright += {math.ceil(count / taken) * taken * tile.width};"
@@ -156,30 +144,78 @@ def register_tile(
         pragma = "unroll" if number and whole and times * count <= UNROLLED_STEPS * 2 else "nounroll"
         loops = f"#pragma {pragma}\nfor (long a{number} = 0; a{number} < {times}; a{number}++) {{\n{loops}\n}}"
 
-    kept = f"((__local {kind}*)tile)"
-    resuming = f"if (!fresh) {{\n{each(lambda total, i, j: f'{total} = {kept}[{i * vectors + j}];')}\n}}"
+    resuming = f"if (!fresh) {{\n{resume}\n}}"
     kernel.functions.append(f"""
         {kernel.target.attributes}__attribute__((noinline))
         void {name}(
             {left.memory.space} const {left.memory.stored}* left, {weights.space} const {weights.stored}* right,
             __local {scalar}* tile, int depth, int fresh, int ahead{", int pace" * paced}
         ) {{
-            {each(lambda total, i, j: f"{kind} {total} = 0;")}
+            {chr(10).join(f"{kind} {total} = 0;" for total in sums.names)}
             {resuming * resumes}
             {loops}
-            {each(lambda total, i, j: f"{kept}[{i * vectors + j}] = {total};")}
+            {keep}
         }}""")
     return name
 
 
-def dot_product(instruction: str, kind: str, total: str, left: str, right: str) -> str:
-    """Adds to each lane of `total` the products of that lane's bytes or halves."""
-    if instruction in ("vpdpwssd", "vpdpbusd"):
-        return f'__asm__("{instruction} %2, %1, %0" : "+v"({total}) : "v"({left}), "v"({right}));'
-    widening = f'__asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(sums), "v"(({kind})(0x10001)));'
-    return f"""{{
-        {kind} sums;
-        __asm__("{instruction} %2, %1, %0" : "=v"(sums) : "v"({left}), "v"({right}));
-        {widening * (instruction == "vpmaddubsw")}
-        {total} += sums;
-    }}"""
+class _Sums(NamedTuple):
+    """A tile's registers, and the statements that take them up again, add one step to them, and store them."""
+
+    names: list[str]
+    resume: list[str]
+    step: list[str]
+    keep: list[str]
+
+
+def _by_rows(tile: Tile, scalar: str, left: Walk, weights: Memory, dot: Dot, target: Target) -> _Sums:
+    """Each register sums one row by a vector of columns."""
+    (lanes, rows, vectors), kind, right = tile, vector_type(scalar, tile.lanes), weights._replace(name="right")
+    factors = "int" if dot.taken > 1 else scalar
+
+    def weight(j: int) -> str:
+        place = f"k * {tile.width} + {j * lanes * dot.taken}"
+        if dot.taken > 1:
+            return f"*({weights.space} const {vector_type('int', lanes)}*)(right + {place})"
+        if is_float(scalar):
+            return load_weights(right, f"k * {tile.width}", str(j * lanes), lanes, target).converted(scalar).text
+        return right.load(place, lanes, True).converted(scalar).text
+
+    def product(total: str, i: int, j: int) -> str:
+        if dot.taken == 1:
+            return f"{total} += row[{i * left.stride}] * weights{j};"
+        word = left.memory._replace(name="row").load(str(i * left.stride), dot.taken, aligned=False)
+        return dot.add(Value(total, scalar, lanes), Value(f"as_int({word})", "int"), Value(f"weights{j}", "int", lanes))
+
+    totals = {f"total{i}_{j}": (i, j) for i in range(rows) for j in range(vectors)}
+    kept = {name: f"((__local {kind}*)tile)[{at}]" for at, name in enumerate(totals)}
+    loads = f"const {vector_type(factors, lanes)} {', '.join(f'weights{j} = {weight(j)}' for j in range(vectors))};"
+    return _Sums(
+        list(totals),
+        [f"{name} = {place};" for name, place in kept.items()],
+        [loads, *(product(name, *place) for name, place in totals.items())],
+        [f"{place} = {name};" for name, place in kept.items()],
+    )
+
+
+def _in_squares(tile: Tile, left: Walk, weights: Memory, dot: Dot) -> _Sums:
+    """Each register sums two rows by two columns. An odd row is paired with itself."""
+    pairs = [(top, min(top + 1, tile.rows - 1)) for top in range(0, tile.rows, 2)]
+    row, kept = left.memory._replace(name="row"), "((__local int4*)tile)"
+    names, resume, step, keep = [], [], [], []
+    for top, bottom in pairs:
+        halves = (f"as_int2({row.load(str(each * left.stride), dot.taken, aligned=False)})" for each in (top, bottom))
+        step.append(f"const int4 rows{top} = (int4)({', '.join(halves)});")
+    for j in range(2 * tile.vectors):
+        step.append(f"const int4 weights{j} = *({weights.space} const int4*)(right + k * {tile.width} + {16 * j});")
+        for top, _ in pairs:
+            names.append(f"total{top}_{j}")
+            step.append(dot.add(*(Value(each, "int", 4) for each in (names[-1], f"rows{top}", f"weights{j}"))))
+    for (top, bottom), j in itertools.product(pairs, range(tile.vectors)):
+        (first, second), (upper, lower) = (
+            (f"total{top}_{2 * j + n}" for n in (0, 1)),
+            (f"{kept}[{each * tile.vectors + j}]" for each in (top, bottom)),
+        )
+        resume += [f"{first} = (int4)({upper}.lo, {lower}.lo);", f"{second} = (int4)({upper}.hi, {lower}.hi);"]
+        keep += [f"{upper} = (int4)({first}.lo, {second}.lo);", f"{lower} = (int4)({first}.hi, {second}.hi);"]
+    return _Sums(names, resume, step, keep)

@@ -93,6 +93,8 @@ class Memory(NamedTuple):
     name: str
     stored: str
     space: str = "__global"
+    is_bfloat16: bool = False
+    """Whether floats are rounded to that as they are stored."""
 
     def words(self, const: str = "") -> "Memory":
         return Memory(f"(({self.space} {const}uint*){self.name})", "uint", self.space)
@@ -124,6 +126,8 @@ class Memory(NamedTuple):
 
     def store(self, offset: str, value: Value, aligned: bool) -> str:
         place = self._place(offset, value.lanes, aligned)
+        if self.is_bfloat16:
+            return f"{place} = bfloat16_{value.type}({value});"
         if self.stored != "half":
             return f"{place} = {value.converted(self.stored)};"
         if value.lanes == 1:

@@ -12,7 +12,7 @@ from clinfer.opencl import icd
 from clinfer.opencl.bindings import cl
 from clinfer.opencl.builder import build_calls
 from clinfer.opencl.driver import Handle, calls
-from clinfer.opencl.quirks.pocl_cpu import AVX512, cpu_flags
+from clinfer.opencl.quirks.pocl_cpu import ARM_FEATURES, AVX512, cpu_flags
 from clinfer.opencl.signals import begin_shielded, shielded
 
 Kind = Literal["gpu", "cpu", "accelerator"]
@@ -26,7 +26,7 @@ _INSTALL_ADVICE = {
 }
 INSTALL_ADVICE = _INSTALL_ADVICE.get(sys.platform, _INSTALL_ADVICE["linux"])
 _POCL = "Portable Computing Language"
-_USEFUL_FLAGS = AVX512 | {"avx2", "f16c", "avx512_vnni"}
+_USEFUL_FLAGS = AVX512 | {"avx2", "f16c", "avx512_vnni", "avx512_bf16", "avx512_vp2intersect", "sse4a", *ARM_FEATURES}
 _starting = threading.Lock()
 
 

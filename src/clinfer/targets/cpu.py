@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from clinfer.opencl import Device
+from clinfer.opencl.quirks.arm_dot_products import ARM_DOT_PRODUCTS
 from clinfer.opencl.quirks.in_process import IN_PROCESS
 from clinfer.opencl.quirks.pocl_cpu import AVX512
 from clinfer.opencl.quirks.quirk import Quirk
@@ -19,12 +20,17 @@ def adapt(target: Target, device: Device, on: Callable[[Quirk], bool]) -> Target
     flags = frozenset(device.cpu_flags if target.clang else ())
     # Later versions of PoCL overrule a function's request.
     asks = target.narrow_library and flags >= AVX512 and re.match(r"3\.[01]\b", device.driver_version) is not None
+    arm = flags if on(ARM_DOT_PRODUCTS) else frozenset()
     return replace(
         target,
         local_memory=device.local_memory,
         lanes=16 if asks else lanes(device),
         asks_for_avx512=asks,
         pair_product=_pair_product(flags, device),
+        byte_dots=tuple(name for name, flag in (("sdot", "asimddp"), ("smmla", "i8mm")) if flag in arm),
+        bfloat_dot="bfdot"
+        if "bf16" in arm
+        else "vdpbf16ps" * (flags >= AVX512 | {"avx512_bf16"} and lanes(device) >= 8),
         halved_units={"avx512f", "sse4a"} <= flags and "avx512_vp2intersect" not in flags,  # Zen 4
         half_conversion="f16c" in flags and "avx2" in flags and lanes(device) >= 8,
         chains=target.chains and on(IN_PROCESS),

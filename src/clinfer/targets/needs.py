@@ -6,6 +6,7 @@ A need is a truth that must hold, a number that must be reached, or names that m
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from clinfer.executable import Executable, Weights
@@ -31,6 +32,8 @@ def needs_of(executables: Iterable[Executable], target: Target) -> dict[str, Any
     weights: list[Weights] = [weights for each in executables for weights in each.kernel_weights().values()]
     images = [each.image for each in weights if each.image]
     has_assembly = any("__asm__" in each.source for each in kernels)
+    if not any(target.bfloat_dot in each.source for each in kernels):
+        target = replace(target, bfloat_dot="")
     needs = {
         "extensions": sorted({name for each in kernels for name in _EXTENSION.findall(each.source)}),
         "work_group_size": max((each.group_size for each in kernels), default=0),
@@ -98,4 +101,6 @@ def _instructions(target: Target) -> list[str]:
     if not (target.cpu and target.clang):
         return []
     used = {"avx2": target.pair_product, "f16c": target.half_conversion, "avx512_vnni": target.byte_product}
-    return [name for name, is_used in (used | {"avx512": target.lanes == 16}).items() if is_used]
+    used |= {"avx512": target.lanes == 16, "asimddp": "sdot" in target.byte_dots, "i8mm": "smmla" in target.byte_dots}
+    used |= {"avx512_bf16": target.bfloat_dot == "vdpbf16ps", "bf16": target.bfloat_dot == "bfdot"}
+    return [name for name, is_used in used.items() if is_used]

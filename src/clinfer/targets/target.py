@@ -49,6 +49,10 @@ class Target:
     """Whether the CPU has AVX-512 and the compiler uses it only for functions that ask."""
     pair_product: str = ""
     """The CPU's instruction, if any, that multiplies 16-bit numbers and adds them in pairs."""
+    byte_dots: tuple[str, ...] = ()
+    """An Arm CPU's instructions that multiply signed bytes: "sdot", and perhaps "smmla"."""
+    bfloat_dot: str = ""
+    """The CPU's instruction, if any, that multiplies bfloat16 and adds them in pairs."""
     halved_units: bool = False
     """Whether the CPU's arithmetic is half as wide as its vectors, so that a narrower one takes less time."""
     half_conversion: bool = False
@@ -153,7 +157,7 @@ class Target:
         """The types of byte that its products take as their left operand, the best first."""
         if self.pair_product:
             return ("uint8",) if self.byte_product else ("uint8", "int8")
-        return (self.integer_dot_left,) if self.integer_dot else ("int8", "uint8")
+        return (self.integer_dot_left,) if self.integer_dot or self.byte_dots else ("int8", "uint8")
 
     @property
     def cpu(self) -> bool:

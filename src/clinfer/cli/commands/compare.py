@@ -29,7 +29,9 @@ class BaselineOptions:
     """The options that say how the baseline differs from the run."""
 
     against_backends: Annotated[str | None, _against("The same run on other back ends.", "A,B")] = None
-    against_precision: Annotated[Literal["fp32", "fp16"] | None, _against("In another precision.", "fp32|fp16")] = None
+    against_precision: Annotated[
+        Literal["fp32", "fp16", "bf16"] | None, _against("In another precision.", "fp32|fp16|bf16")
+    ] = None
     against_device: Annotated[str | None, _against("On another device.", "DEVICE")] = None
     against_family: Annotated[str | None, _against("With another family of kernels.", "NAME")] = None
     against_file: Annotated[Path | None, _against("Outputs that 'clinfer run -o' saved.", "FILE")] = None

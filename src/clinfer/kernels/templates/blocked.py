@@ -127,9 +127,9 @@ class _BlockedKernel:
             self.row = variable("row_block", self.row_blocks) * self.height + variable("row", self.height)
         self.first_k = variable("chunk", self.chunks) * self.chunk
         self.panel = variable("column_block", self.column_blocks) * schedule.panels + variable("panel", schedule.panels)
-        together = product.together(schedule.lanes, kernel.target)
-        self.together = together if self.chunks == 1 or self.chunk % together == 0 else 1
-        self.left = Memory("left", product.left_type(self.together), "__local")
+        dot = product.dot(schedule.lanes, kernel.target)
+        self.dot = dot if self.chunks == 1 or self.chunk % dot.taken == 0 else product.one_at_a_time
+        self.together, self.left = self.dot.taken, self.dot.left_memory("left")
         self.right, self.tile = (Memory(name, product.scalar, "__local") for name in ("right", "tile"))
 
     def write(self) -> KernelCode:
@@ -166,7 +166,7 @@ class _BlockedKernel:
         for high in heights:
             shape = schedule.tile._replace(rows=high)
             multiply = register_tile(
-                kernel, product.scalar, shape, walk, weights, prefetched, self.together, paced, depth, resumes=not whole
+                kernel, product.scalar, shape, walk, weights, self.dot, prefetched, paced, depth, resumes=not whole
             )
             call = f"{multiply}({operand}, {weights.pointer(str(start))}, tile, depth, chunk == 0, {ahead});"
             calls.append(call if high == heights[-1] else f"if (high == {high}) {call}")
@@ -384,7 +384,7 @@ def _ranked(computation: Computation, target: Target) -> dict[tuple[int, ...], f
         return item * (-(-items // target.compute_units) + 0.1 * (target.compute_units > 1))
 
     best = []
-    tiles = tiles_for(rows, target, product.together(target.lanes, target))
+    tiles = tiles_for(rows, target, product.dot(target.lanes, target))
     tiles = [each for each in tiles if not product.dense or each.width == target.panel_width]
     for tile in sorted(tiles, key=arithmetic)[:6]:
         shares = [

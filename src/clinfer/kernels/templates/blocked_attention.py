@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from clinfer.kernels.computation import Computation
+from clinfer.kernels.dot_products import Dot
 from clinfer.kernels.heads import Heads
 from clinfer.kernels.index import LANE, Index, variable
 from clinfer.kernels.loops import share, sweep, sweep_between, unrolled
@@ -105,7 +106,15 @@ class BlockedAttention(Schedule):
 
         each_vector = unrolled("j", self.vectors)
         score, mix = (
-            register_tile(kernel, "float", Tile(lanes, self.rows, self.vectors), walk, local("right"), resumes=resumes)
+            register_tile(
+                kernel,
+                "float",
+                Tile(lanes, self.rows, self.vectors),
+                walk,
+                local("right"),
+                Dot("", 1, "float"),
+                resumes=resumes,
+            )
             for walk, resumes in ((Walk(local("keys"), depth), False), (Walk(local("values"), 1, stride), True))
         )
         kernel.share("float", "queries", self.tiles, depth, self.vectors, lanes=lanes)

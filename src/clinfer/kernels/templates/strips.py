@@ -125,13 +125,13 @@ class Strips(RegisterTiled):
 
     def write(self, kernel: KernelWriter) -> KernelCode:
         picture, product, tile = _Picture(kernel.computation), Product(kernel.computation), self.tile
-        together = product.together(self.lanes, kernel.target)
+        together = (dot := product.dot(self.lanes, kernel.target)).taken
         picture.planar &= together == 1
-        strip = Memory("strip", product.left_type(together), "__local")
+        strip = dot.left_memory("strip")
         walk, pitch = _walk(picture, strip, self.rows), picture.pitch(self.rows)
         product.pack(kernel, tile.width, together=together, run=walk.loops[-1][0])
         weights = kernel.input(product.step.inputs[1])
-        multiply = register_tile(kernel, product.scalar, tile, walk, weights, taken=together)
+        multiply = register_tile(kernel, product.scalar, tile, walk, weights, dot)
         kernel.share(strip.stored, strip.name, picture.reach(0, self.lines) * pitch + together - 1)
         kernel.share(product.scalar, "sums", tile.rows * tile.width)
 
@@ -293,7 +293,7 @@ def _ranked(computation: Computation, target: Target) -> dict[tuple[int, ...], f
 
     # With free extents, the work-items seldom come out even among the threads.
     fixed, best = is_fixed(picture.images, picture.lines, picture.pixels), []
-    tiles = tiles_for(pixels, target, Product(computation).together(target.lanes, target))
+    tiles = tiles_for(pixels, target, Product(computation).dot(target.lanes, target))
     for tile in sorted(tiles, key=lambda tile: line_cycles(tile) * -(-picture.filters // tile.width))[:4]:
         across = even_shares(-(-picture.filters // tile.width))
         blockings = [Strips(*tile, down, panels) for down in even_shares(lines) for panels in across]

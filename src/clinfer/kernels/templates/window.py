@@ -8,11 +8,11 @@ from typing import Self
 from clinfer.kernels import window_reductions
 from clinfer.kernels.arithmetic import COMBINING
 from clinfer.kernels.computation import Computation, Step
+from clinfer.kernels.dot_products import Dot
 from clinfer.kernels.hoisting import kept_loop
 from clinfer.kernels.index import LANE, ZERO, Index, Position, flatten, unflatten, variable, vector
 from clinfer.kernels.loops import items_wanted, unrolled
 from clinfer.kernels.prefetch import is_far, per_line, prefetch
-from clinfer.kernels.register_tile import dot_product
 from clinfer.kernels.schedule import Schedule, power_of_two_within, powers_of_two
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, divides, is_fixed, product, typical, widest
@@ -278,7 +278,7 @@ def _accumulate(scope: Scope, total: Value, seen: Value, weight: Value) -> str:
         return f"{total} += {seen} * {weight};"
     if computation.bounds(computation.main.inputs[0])[0] < 0:
         weight = scope.named(weight._replace(text=f"{weight} & 0xffff"))
-    return dot_product(instruction, total.type, total.text, *(each.spread(total.lanes).text for each in (seen, weight)))
+    return Dot(instruction, 2, "short").add(total, seen, weight.spread(total.lanes))
 
 
 def _sums(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from clinfer.errors import DeviceError
 from clinfer.opencl.driver import calls
 from clinfer.opencl.quirks import pocl_cpu
+from clinfer.opencl.quirks.arm_dot_products import ARM_DOT_PRODUCTS
 from clinfer.opencl.quirks.buffer_images import BUFFER_IMAGES
 from clinfer.opencl.quirks.clang_extensions import CLANG_EXTENSIONS
 from clinfer.opencl.quirks.command_buffers import COMMAND_BUFFERS
@@ -29,6 +30,7 @@ QUIRKS = (
     HIDDEN_BITCODE,
     BUILDING_IN_PARTS,
     CLANG_EXTENSIONS,
+    ARM_DOT_PRODUCTS,
     IN_PROCESS,
     INLINE_PTX,
     LARGE_GROUPS,

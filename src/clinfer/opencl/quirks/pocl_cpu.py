@@ -2,11 +2,15 @@
 
 import ctypes
 import functools
+import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 AVX512 = frozenset({"avx512f", "avx512cd", "avx512vl", "avx512bw", "avx512dq"})
+ARM_FEATURES = {"asimddp": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
+"""Each with its entry in Linux's auxiliary vector, and its bit there."""
 
 _EMBEDDED = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
 _NAME_OFFSET = 0x280
@@ -16,6 +20,9 @@ _STAND_INS = {"skylake-avx512": AVX512, "haswell": {"avx2", "fma", "bmi2"}, "san
 
 @functools.cache
 def cpu_flags() -> frozenset[str]:
+    if sys.platform == "linux" and os.uname().machine == "aarch64":
+        entry = ctypes.CDLL(None).getauxval
+        return frozenset(name for name, (number, bit) in ARM_FEATURES.items() if entry(number) >> bit & 1)
     try:
         found = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     except OSError:

@@ -44,7 +44,8 @@ static const char *missing_cpu_flag(const char *wanted) {
     char line[8192];
     FILE *file = *wanted ? fopen("/proc/cpuinfo", "r") : NULL;
     bool found = false;
-    while (file && !found && fgets(line, sizeof line, file)) found = strncmp(line, "flags", 5) == 0;
+    while (file && !found && fgets(line, sizeof line, file))
+        found = !strncmp(line, "flags", 5) || !strncmp(line, "Features", 8);
     if (file) fclose(file);
     return missing_word(found ? line : "", wanted);
 }

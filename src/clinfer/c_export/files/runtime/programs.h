@@ -132,7 +132,7 @@ static void save_programs(session *s) {
     s->has_unsaved = false;
 }
 
-static bool mentions(const program_source *source, const char *words) {
+static bool source_has(const program_source *source, const char *words) {
     for (int at = 0; at < source->piece_count; at++)
         if (strstr(source->pieces[at], words)) return true;
     return false;
@@ -143,7 +143,7 @@ static void save_later(session *s, int number) {
     bool can = s->cache_folder != NULL;
     /* PoCL 5 and 6 crash when asked for the binary of a kernel with assembly in its own body. */
     if (s->device.is_pocl_cpu && driver_is_among(&s->device, "5 6 ") && strcmp(source->kernel, "help_chain") != 0)
-        can = can && !mentions(source, "__asm__");
+        can = can && !source_has(source, "__asm__");
     s->has_unsaved |= s->programs[number].unsaved = can;
 }
 
@@ -196,7 +196,7 @@ static ocl_program compile(session *s, const program_source *source) {
         s->cl.CreateProgramWithSource(s->context, (uint32_t)source->piece_count, source->pieces, NULL, &code);
     if (!succeeded(s, code, "clCreateProgramWithSource")) return NULL;
     if (CALL(s, BuildProgram, program, 1, &s->device.id, build_options(s, source), NULL, NULL))
-        return mentions(source, HIDDEN) ? retargeted(s, program, source) : program;
+        return source_has(source, HIDDEN) ? retargeted(s, program, source) : program;
     explain_build(s, program, source->kernel);
     s->cl.ReleaseProgram(program);
     return NULL;
