@@ -150,6 +150,7 @@ def main() -> None:
     for case, result in gather(options, failures):
         results[case] = result
         note_row({"case": str(case), **result.end_to_end})
+        note_row({"case": f"{case}, resident", **result.resident})
     tables: dict[str, list[Result]] = {}
     for case in cases(options):
         title = f"{case.precision}, batch {case.batch}" + ", others" * (case.model in harness.GROUPS["others"])

@@ -293,7 +293,7 @@ def test_tuning_and_comparing_get_compilations(start, context, path, tmp_path, m
         assert internals(session)[1].restored == 1
         assert RunTrace(session, rows(5)).stored
     asked = []
-    monkeypatch.setattr("clinfer.tuning.Tuner.tune", lambda _, x: asked.extend(x) or [])
+    monkeypatch.setattr("clinfer.tuning.Tuner._tune", lambda _, x, confirm: asked.extend(x) or [])
     assert start(reuse_tensors=False, tuning="rapid", tuning_file=tmp_path / "tuning.csv") == (1, 0)
     assert len(asked) == 1
 

@@ -16,7 +16,7 @@ def changed_operators(b, result, change):
     return {node.op for node in changed.nodes}
 
 
-def added(seed, scales=None):
+def added(seed, scales=None, spare_bits=20):
     """As TFLite's ADD and SUB are converted, on every pair of bytes."""
     b = GraphBuilder(seed=seed)
     dtype = np.dtype(["int8", "uint8"][seed % 2])
@@ -24,19 +24,20 @@ def added(seed, scales=None):
     *scales, result = scales or b.random.uniform(0.02, 0.1, 3)
     zeros, common = b.random.integers(low, high, 3).tolist(), 2 * max(scales)
     x, y = (
-        rescale(b, b.mul(b.sub(b.cast(b.feed(steps, dtype), np.int32), zero), 1 << 20), scale / common)
+        rescale(b, b.mul(b.sub(b.cast(b.feed(steps, dtype), np.int32), zero), 1 << spare_bits), scale / common)
         for steps, zero, scale in zip(np.mgrid[low : high + 1, low : high + 1], zeros, scales, strict=False)
     )
-    total = b.add(rescale(b, b.apply("sub" if seed % 3 else "add", x, y), common / 2**20 / result), zeros[2])
+    total = b.add(rescale(b, b.apply("sub" if seed % 3 else "add", x, y), common / 2**spare_bits / result), zeros[2])
     return b, b.cast(b.clip(total, zeros[2] if seed % 4 == 0 else low, high), dtype)
 
 
-def test_most_sums_become_two_multiplications():
-    assert sum("mul_high_rounded" not in changed_operators(*added(seed), shorten_sums) for seed in range(24)) >= 18
+@pytest.mark.parametrize("scales", [None, (1.0, 1.0, 2.0)], ids=["any", "with ties"])
+def test_sums_become_two_multiplications(scales):
+    assert not any("mul_high_rounded" in changed_operators(*added(seed, scales), shorten_sums) for seed in range(12))
 
 
-def test_ties_that_go_away_from_zero_keep_the_long_form():
-    assert "mul_high_rounded" in changed_operators(*added(1, (1.0, 1.0, 2.0)), shorten_sums)
+def test_a_sum_that_is_rounded_too_coarsely_to_be_a_line_keeps_the_long_form():
+    assert "mul_high_rounded" in changed_operators(*added(1, spare_bits=3), shorten_sums)
 
 
 @pytest.mark.parametrize(("lowest", "operator"), [(7, "mul_high_up"), (6, "mul_high_away")])

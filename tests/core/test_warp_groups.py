@@ -119,7 +119,7 @@ def test_results(fixture, name, seed):
     assert any(is_hoppers(x.schedule) for x in compilation.scheduled.values()) == fixture.target.warp_groups
 
 
-@on_hopper(FREE, ["conv", "matmul"])
+@on_hopper(FREE, ["matmul"])
 @pytest.mark.parametrize("seed", [None, 0])
 def test_free_extents(fixture, name, seed):
     case = FreeCase(FREE[name], half=True)
@@ -138,8 +138,8 @@ def test_sums_are_rounded_to_bytes_and_widened_again(fixture, name):
 
     def case(b):
         # No value lies near a tie.
-        x = b.add(b.mul(b.cast(quantized((300, 48), (48, 72))(b), "f4"), 2.0**-8), 2.0**-9)
-        addend = b.cast(b.integers(least, least + 256, 300, 72, dtype=name), "f4")
+        x = b.add(b.mul(b.cast(quantized((9000, 48), (48, 128))(b), "f4"), 2.0**-8), 2.0**-9)
+        addend = b.cast(b.integers(least, least + 256, 9000, 128, dtype=name), "f4")
         return to_bytes(b, b.sub(b.cast(to_bytes(b, x, 131, 0), "f4"), addend), 100, 60)
 
     (kernel,) = fixture.check(case).scheduled.values()

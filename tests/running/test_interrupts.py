@@ -85,7 +85,12 @@ def sample(count):
 
 @pytest.mark.parametrize(
     "use",
-    ["wrong index", "stream", *(pytest.param(use, marks=pytest.mark.slow) for use in ("run", "profile", "on device"))],
+    [
+        "wrong index",
+        "stream",
+        "rerun",
+        *(pytest.param(use, marks=pytest.mark.slow) for use in ("run", "profile", "on device")),
+    ],
 )
 def test_at_every_line_of_a_run(open_session, use):
     def wrong_index():
@@ -93,11 +98,16 @@ def test_at_every_line_of_a_run(open_session, use):
             session.run(item(1, 200) | {"ids": np.array([5])})
 
     def trial(during):
+        if use == "rerun":
+            [actions["run"]() for _ in range(3)]
+        else:
+            session._rerun = session._latest = None
         during(actions[use])
         assert_answers(session, item(next(numbers), 200))
 
     actions = {
         "run": lambda: session.run(item(1, 200)),
+        "rerun": lambda: session.run(item(1, 200)),
         "wrong index": wrong_index,
         "profile": lambda: session.profile(item(1, 200)),
         "on device": lambda: session.run(item(1, 200), on_device=True),
