@@ -25,7 +25,7 @@ FOLDER = Path(os.environ.get("CLINFER_DRIVERS") or user_cache_path("clinfer") / 
 
 _NEWEST = ("sid", "testing")
 """No stable release has these compilers. Either suite can be uninstallable for some days, but rarely both."""
-_QEMU = "qemu-aarch64-static -cpu cortex-a76"
+_QEMU = "qemu-aarch64-static -cpu ${QEMU_CPU:-cortex-a76}"
 
 
 def _run(*command: object) -> str:

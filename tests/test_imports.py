@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parents[1] / "src" / "clinfer"
-EVERYONES = {"cores", "errors", "exports", "mapping", "progress", "retargeting", "threads"}
+EVERYONES = {"arm_assembly", "cores", "errors", "exports", "mapping", "progress", "retargeting", "threads"}
 INNER = {
     "graph": set(),
     "opencl": set(),

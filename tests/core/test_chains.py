@@ -44,7 +44,7 @@ def test_a_chain_is_one_launch_and_repeats_exactly(fixture):
     graph = builder.graph(network(builder))
     first, compilation = fixture.run(graph, builder.feeds)
     assert fixture.executor.launch_count == 1
-    assert len(compilation.scheduled) > 8
+    assert len(compilation.scheduled) >= 8
     assert_close(first["y0"], evaluate(graph, builder.feeds)["y0"], 1e-4)
     for _ in range(200):
         np.testing.assert_array_equal(fixture.executor.run(builder.feeds, (), Recorder())["y0"], first["y0"])

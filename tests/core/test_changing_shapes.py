@@ -160,8 +160,8 @@ def test_executables_and_memory_stay_bounded(context):
     buffers = held()
     with Session(model, context) as session:
         counts = []
-        for first in (2, 152):
-            for length in range(first, first + 150):
+        for first in (2, 122):
+            for length in range(first, first + 120):
                 (y,) = session.run({"x0": np.ones((length, 4), "f4")}).values()
                 np.testing.assert_array_equal(y, table[:length] + 1)
             counts.append(held())

@@ -197,10 +197,12 @@ def test_a_stage_after_a_size_that_comes_from_data(context):
 def test_tuning_results_hold_for_a_size_class_and_after_a_restart(context, tmp_path):
     file = tmp_path / "tuning.csv"
     with Session(DENSE, context, tuning="rapid", tuning_budget=1e-6, tuning_file=file) as session:
-        assert_right(session, [{"x": floats(1, 50, 8)}, {"x": floats(3, 101, 8)}], by_oracle(DENSE))
-        assert [each.label for each in internals(session)[1].tuning_results] == ["matmul 2x96x8 by 1x8x8"]
+        assert_right(session, [{"x": floats(1, 300, 8)}, {"x": floats(3, 101, 8)}], by_oracle(DENSE))
+        engine = internals(session)[1]
+        length = 256 if engine.target.warp_groups else 96
+        assert [each.label for each in engine.tuning_results] == [f"matmul 2x{length}x8 by 1x8x8"]
     with Session(DENSE, context, tuning_file=file) as session:
-        assert all(each.tuned for each in session.profile({"x": floats(7, 31, 8)}).kernels)
+        assert all(each.tuned for each in session.profile({"x": floats(7, 41, 8)}).kernels)
         assert (session.tuner.hits, session.tuner.misses) == (1, 0)
         assert not any(each.tuned for each in session.profile({"x": floats(1, 20, 8)}).kernels)
 
@@ -212,4 +214,4 @@ def test_prepare_tunes_each_size_class(context, tmp_path):
         session.prepare()
     with Session(DENSE, context, **settings) as session:
         assert_right(session, [{"x": floats(1, length, 8)} for length in (1, 48, 384, 500)], by_oracle(DENSE))
-        assert (session.tuner.hits, session.tuner.misses) == (4, 0)
+        assert (session.tuner.hits, session.tuner.misses) == (3 if internals(session)[1].target.warp_groups else 4, 0)

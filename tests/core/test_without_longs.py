@@ -36,7 +36,7 @@ def short(context, monkeypatch):
     programs = Context.programs
 
     def checked(self, sources, *options, **named):
-        assert not any(map(longs_in, sources))
+        assert not any(longs_in(each) for each in sources if "wgmma.fence" not in each)  # Only Hopper is asked that.
         return programs(self, sources, *options, **named)
 
     monkeypatch.setattr(Context, "programs", checked)

@@ -2,14 +2,8 @@
 
 from typing import NamedTuple
 
-from clinfer.kernels.values import Memory, Value, vector_type
-
-_ARM = {
-    "sdot": ("dotprod", "%0.4s, %1.16b, %2.4b[0]"),
-    "bfdot": ("bf16", "%0.4s, %1.8h, %2.2h[0]"),
-    "smmla": ("i8mm", "%0.4s, %2.16b, %1.16b"),
-}
-"""The extension that the assembler must be told of, and the operands."""
+from clinfer.arm_assembly import OPCODES, arm_dot
+from clinfer.kernels.values import Memory, Value, lanes_of, vector_type
 
 
 class Dot(NamedTuple):
@@ -28,13 +22,16 @@ class Dot(NamedTuple):
         """For a copy of the left operand."""
         return Memory(name, self.left, "__local", is_bfloat16=self.left == "ushort" and self.taken > 1)
 
-    def add(self, total: Value, word: Value, weights: Value) -> str:
-        """`word` is a row's next 32 bits, or for `pairs_rows` two rows' next 64. `weights` are words too."""
-        if self.instruction in _ARM:
-            extension, operands = _ARM[self.instruction]
-            left = word if self.pairs_rows else f"as_float({word})"
-            assembly = f".arch armv8.2-a+{extension}\\n{self.instruction} {operands}"
-            return f'__asm__("{assembly}" : "+w"({total}) : "w"({weights}), "w"({left}));'
+    def add(self, total: Value, word: Value, weights: Value, lane: int | None = None) -> str:
+        """`word` is a row's next 32 bits, or for `pairs_rows` two rows' next 64. `weights` are words too.
+
+        With a `lane`, it is that one of four words.
+        """
+        if self.pairs_rows:
+            return arm_dot(self.instruction, total, word, weights)
+        if self.instruction in OPCODES:
+            return arm_dot(self.instruction, total, weights, f"as_float({word})" if lane is None else word, lane or 0)
+        word = word if lane is None else Value(lanes_of(word)[lane], word.scalar)
         left, words = word.spread(total.lanes), vector_type("int", total.lanes)
         if not self.instruction:
             low, high = (
@@ -51,3 +48,9 @@ class Dot(NamedTuple):
             {widening * (self.instruction == "vpmaddubsw")}
             {total} += sums;
         }}"""
+
+
+def widening_product(total: str, factors: Value, weights: Value, lane: int) -> str:
+    """Arm's product of 16 bits into 32. Only the first sixteen registers can give it a lane."""
+    assembly = f"smlal %0.4s, %1.4h, %2.h[{lane}]"
+    return f'__asm__("{assembly}" : "+w"({total}) : "w"({weights}), "x"({factors.spread(4)}));'

@@ -101,8 +101,8 @@ class Product:
                 return Dot("smmla", 8, "char") if in_squares else Dot("sdot", 4, "char")
             if target.pair_product and stored == "int8" and fits("uint8"):
                 return Dot("vpdpbusd" if target.byte_product else "vpmaddubsw", 4, "uchar")
-            if target.pair_product and stored == "int16" and fits("int16"):
-                return Dot(target.pair_product, 2, "short")
+            if (target.pair_product or target.multiplies_by_lane) and stored == "int16" and fits("int16"):
+                return Dot(target.pair_product, 2, "short") if target.pair_product else Dot("smlal", 1, "short")
         return self.one_at_a_time
 
     @property

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from clinfer.kernels.dot_products import Dot
+from clinfer.kernels.dot_products import Dot, widening_product
 from clinfer.kernels.layouts import load_weights
 from clinfer.kernels.prefetch import per_line, prefetch
 from clinfer.kernels.schedule import Schedule
@@ -62,9 +62,8 @@ def tiles_for(rows: int, target: Target, dot: Dot) -> list[Tile]:
     """Those that fit the registers, with at most so many rows."""
     # AVX2 needs a register for the products before they are added, and for bytes one more to widen them with.
     registers = (16 if target.lanes == 8 else 32) - {"vpmaddwd": 1, "vpmaddubsw": 2}.get(dot.instruction, 0)
-    if dot.pairs_rows:
-        shapes = itertools.product(range(2, 15, 2), (1, 2, 3, 4))
-        return sorted({Tile(4, min(rows, tall), n) for tall, n in shapes if tall * n + tall // 2 + 2 <= registers})
+    if target.multiplies_by_lane:
+        return _tiles_by_lane(rows, dot)
     return sorted(
         {
             Tile(lanes, min(rows, tall), vectors)
@@ -74,6 +73,14 @@ def tiles_for(rows: int, target: Target, dot: Dot) -> list[Tile]:
         }
         | {Tile(target.lanes, 1, vectors) for vectors in (4, 8) if rows == 1}  # One row keeps no weights in registers.
     )
+
+
+def _tiles_by_lane(rows: int, dot: Dot) -> list[Tile]:
+    """Each row has a register too, and a compiler needs two more to load ahead."""
+    pair, spare = 1 + dot.pairs_rows, 2
+    shapes = itertools.product(range(pair, 15, pair), (1, 2, 3, 4))
+    fitting = ((tall, wide) for tall, wide in shapes if tall * wide + tall // pair + wide * pair + spare <= 32)
+    return sorted({Tile(4, min(rows, tall), wide) for tall, wide in fitting if tall >= min(rows, 3)})
 
 
 class Walk(NamedTuple):
@@ -86,6 +93,8 @@ class Walk(NamedTuple):
     stride: int
     step: int = 1
     loops: tuple[tuple[int, int], ...] = ()
+    unit: int = 1
+    """Of a count that is an argument, what it is always a multiple of."""
 
 
 def register_tile(
@@ -119,18 +128,24 @@ def register_tile(
     outer, (count, step) = left.loops[:-1], left.loops[-1] if left.loops else (0, left.step)
     at = " + ".join([*(f"a{n} * {gap}" for n, (_, gap) in enumerate(outer)), f"k * {step}"])
 
+    target = kernel.target
+    in_vectors = (
+        target.multiplies_by_lane and tile.lanes == 4 and step == 1 and dot.left != "int" and not dot.pairs_rows
+    )
+    steps = 4 if in_vectors and (count or left.unit) % (4 * taken) == 0 else 1
+    name, taken = name + "_by_lanes" * (steps > 1), taken * steps
     sums = (
         _in_squares(tile, left, weights, dot)
         if dot.pairs_rows
-        else _by_rows(tile, scalar, left, weights, dot, kernel.target)
+        else _by_rows(tile, scalar, left, weights, dot, target, steps)
     )
     resume, one_step, keep = map("\n".join, sums[1:])
     prefetches = "\n".join(
         prefetch(weights._replace(name="right"), f"ahead + k * {pace} + {line}", 2)
         for line in range(0, prefetched * taken, per_line(weights))
     )
-    is_long = kernel.target.lanes == 16 and rows * vectors >= LONG_STEP
-    whole = 0 < count <= UNROLLED_STEPS * taken
+    is_long = target.multiplies_by_lane or (target.lanes == 16 and rows * vectors >= LONG_STEP)
+    whole = 0 < count <= UNROLLED_STEPS * taken and not target.multiplies_by_lane
     loops = f"""
         #pragma {"unroll" if whole else "nounroll" if is_long else "unroll 2"}
         for (long k = 0; k < {count or depth or "depth"}; k += {taken}) {{
@@ -168,32 +183,43 @@ class _Sums(NamedTuple):
     keep: list[str]
 
 
-def _by_rows(tile: Tile, scalar: str, left: Walk, weights: Memory, dot: Dot, target: Target) -> _Sums:
-    """Each register sums one row by a vector of columns."""
+def _by_rows(tile: Tile, scalar: str, left: Walk, weights: Memory, dot: Dot, target: Target, steps: int) -> _Sums:
+    """Each register sums one row by a vector of columns. A row's factors for so many `steps` come in one load."""
     (lanes, rows, vectors), kind, right = tile, vector_type(scalar, tile.lanes), weights._replace(name="right")
-    factors = "int" if dot.taken > 1 else scalar
+    widens = dot.instruction == "smlal"
+    factors, row = "int" if dot.taken > 1 else "short" if widens else scalar, left.memory._replace(name="row")
+    totals = {f"total{i}_{j}": (i, j) for i in range(rows) for j in range(vectors)}
 
-    def weight(j: int) -> str:
-        place = f"k * {tile.width} + {j * lanes * dot.taken}"
+    def weight(line: str, j: int) -> str:
+        place = f"{line} + {j * lanes * dot.taken}"
         if dot.taken > 1:
             return f"*({weights.space} const {vector_type('int', lanes)}*)(right + {place})"
         if is_float(scalar):
-            return load_weights(right, f"k * {tile.width}", str(j * lanes), lanes, target).converted(scalar).text
-        return right.load(place, lanes, True).converted(scalar).text
+            return load_weights(right, line, str(j * lanes), lanes, target).converted(scalar).text
+        return right.load(place, lanes, True).converted(factors).text
 
-    def product(total: str, i: int, j: int) -> str:
+    def product(total: str, i: int, j: int, lane: int) -> str:
+        loaded = row.load(str(i * left.stride), dot.taken * steps, aligned=False)
+        if widens:
+            return widening_product(total, loaded, Value(f"weights{j}", factors, lanes), lane)
         if dot.taken == 1:
-            return f"{total} += row[{i * left.stride}] * weights{j};"
-        word = left.memory._replace(name="row").load(str(i * left.stride), dot.taken, aligned=False)
-        return dot.add(Value(total, scalar, lanes), Value(f"as_int({word})", "int"), Value(f"weights{j}", "int", lanes))
+            return f"{total} += {f'({loaded}).s{lane}' if steps > 1 else loaded} * weights{j};"
+        word = Value(f"as_{vector_type('int', steps)}({loaded})", "int", steps)
+        return dot.add(
+            Value(total, scalar, lanes), word, Value(f"weights{j}", "int", lanes), lane if steps > 1 else None
+        )
 
-    totals = {f"total{i}_{j}": (i, j) for i in range(rows) for j in range(vectors)}
+    def one_step(lane: int) -> str:
+        line = f"(k + {lane * dot.taken}) * {tile.width}" if lane else f"k * {tile.width}"
+        loads = ", ".join(f"weights{j} = {weight(line, j)}" for j in range(vectors))
+        lines = [f"const {vector_type(factors, lanes)} {loads};", *(product(x, *at, lane) for x, at in totals.items())]
+        return "\n".join(["{", *lines, "}"] if steps > 1 else lines)
+
     kept = {name: f"((__local {kind}*)tile)[{at}]" for at, name in enumerate(totals)}
-    loads = f"const {vector_type(factors, lanes)} {', '.join(f'weights{j} = {weight(j)}' for j in range(vectors))};"
     return _Sums(
         list(totals),
         [f"{name} = {place};" for name, place in kept.items()],
-        [loads, *(product(name, *place) for name, place in totals.items())],
+        list(map(one_step, range(steps))),
         [f"{place} = {name};" for name, place in kept.items()],
     )
 
@@ -210,7 +236,8 @@ def _in_squares(tile: Tile, left: Walk, weights: Memory, dot: Dot) -> _Sums:
         step.append(f"const int4 weights{j} = *({weights.space} const int4*)(right + k * {tile.width} + {16 * j});")
         for top, _ in pairs:
             names.append(f"total{top}_{j}")
-            step.append(dot.add(*(Value(each, "int", 4) for each in (names[-1], f"rows{top}", f"weights{j}"))))
+            total, two_rows, two_columns = (Value(each, "int", 4) for each in (names[-1], f"rows{top}", f"weights{j}"))
+            step.append(dot.add(total, two_rows, two_columns))
     for (top, bottom), j in itertools.product(pairs, range(tile.vectors)):
         (first, second), (upper, lower) = (
             (f"total{top}_{2 * j + n}" for n in (0, 1)),

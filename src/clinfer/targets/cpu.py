@@ -27,6 +27,7 @@ def adapt(target: Target, device: Device, on: Callable[[Quirk], bool]) -> Target
         lanes=16 if asks else lanes(device),
         asks_for_avx512=asks,
         pair_product=_pair_product(flags, device),
+        multiplies_by_lane="asimd" in flags,
         byte_dots=tuple(name for name, flag in (("sdot", "asimddp"), ("smmla", "i8mm")) if flag in arm),
         bfloat_dot="bfdot"
         if "bf16" in arm

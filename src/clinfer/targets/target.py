@@ -49,6 +49,8 @@ class Target:
     """Whether the CPU has AVX-512 and the compiler uses it only for functions that ask."""
     pair_product: str = ""
     """The CPU's instruction, if any, that multiplies 16-bit numbers and adds them in pairs."""
+    multiplies_by_lane: bool = False
+    """Whether a CPU multiplies a vector by one lane of another, as Arm's does, and never by a number in memory."""
     byte_dots: tuple[str, ...] = ()
     """An Arm CPU's instructions that multiply signed bytes: "sdot", and perhaps "smmla"."""
     bfloat_dot: str = ""

@@ -62,4 +62,6 @@ def _takes_bytes(target: Target, left: DType | None, reach: int) -> bool:
     """Whether it multiplies such a left operand by weights in bytes, the largest of which is ±`reach`."""
     if left is None or left.itemsize > 1:
         return False
+    if target.multiplies_by_lane:  # Without dot products, Arm multiplies 16 bits into 32.
+        return bool(target.byte_dots)
     return not target.pair_product or (left == np.uint8 and (target.byte_product or reach <= PAIRED_BYTES_REACH))

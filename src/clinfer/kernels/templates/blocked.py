@@ -161,6 +161,7 @@ class _BlockedKernel:
                 prefetched = max(prefetched, min(width, per_line(weights)))
                 ahead = f"{product.depth * width} + turn * depth * pace, pace"
         walk, copy, first, operand = self._left_in_place() or self._left_copied()
+        walk = walk._replace(unit=math.gcd(chunk, product.depth) if is_fixed(product.depth) else 1)
         heights, paced = self._heights(), self.free and prefetched > 0
         calls, depth = [], chunk if is_fixed(product.depth) and divides(chunk, product.depth) else 0
         for high in heights:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 AVX512 = frozenset({"avx512f", "avx512cd", "avx512vl", "avx512bw", "avx512dq"})
-ARM_FEATURES = {"asimddp": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
+ARM_FEATURES = {"asimd": (16, 1), "asimddp": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 """Each with its entry in Linux's auxiliary vector, and its bit there."""
 
 _EMBEDDED = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
