@@ -53,4 +53,5 @@ class Dot(NamedTuple):
 def widening_product(total: str, factors: Value, weights: Value, lane: int) -> str:
     """Arm's product of 16 bits into 32. Only the first sixteen registers can give it a lane."""
     assembly = f"smlal %0.4s, %1.4h, %2.h[{lane}]"
-    return f'__asm__("{assembly}" : "+w"({total}) : "w"({weights}), "x"({factors.spread(4)}));'
+    whole = f"__builtin_shufflevector({factors.spread(4)}, (short4)(0), 0, 1, 2, 3, -1, -1, -1, -1)"
+    return f'__asm__("{assembly}" : "+w"({total}) : "w"({weights}), "x"({whole}));'
