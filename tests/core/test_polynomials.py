@@ -16,6 +16,9 @@ FUNCTIONS = {
     "sin": (np.sin, 1),
     "cos": (np.cos, 1),
     "atan": (np.arctan, 2),
+    "asin": (np.arcsin, 3),
+    "sqrt": (np.sqrt, 0.5),
+    "rsqrt": (lambda x: 1 / np.sqrt(x), 2),
     "acos": (np.arccos, 2),
     "tanh": (np.tanh, 6),
     "erf": (np.vectorize(math.erf), 8),
@@ -76,3 +79,18 @@ def test_whole_powers_are_exact_and_the_edges_are_those_of_c(context_on):
     np.testing.assert_allclose(got, rounded, 2e-7)
     np.testing.assert_array_equal(got[rounded == exact], rounded[rounded == exact])
     np.testing.assert_array_equal(np.signbit(got[got == got]), np.signbit(rounded[got == got]))
+
+
+def test_remainders_are_exact(context_on):
+    random, builder = np.random.default_rng(0), GraphBuilder()
+    b = (np.exp2(random.uniform(-149, 100, 40_000)) * random.choice([-1, 1], 40_000)).astype("f4")
+    quotients = np.sort(np.exp2(random.uniform(-3, 27, b.size)))
+    a = (b * np.where(random.random(b.size) < 0.5, np.rint(quotients), -quotients)).astype("f4")
+    edges = np.concatenate([EDGES, -EDGES])
+    a, b = np.append(a, np.repeat(edges, edges.size)), np.append(b, np.tile(edges, edges.size))
+    graph = builder.graph(builder.apply("fmod", builder.feed(a), builder.feed(b)))
+    got = Fixture(context_on("cpu"), Configuration("cpu")).run(graph, builder.feeds)[0]["y0"]
+    with np.errstate(all="ignore"):
+        wanted = np.fmod(a, b)
+    np.testing.assert_array_equal(got, wanted)
+    np.testing.assert_array_equal(np.signbit(got[got == got]), np.signbit(wanted[got == got]))

@@ -120,8 +120,8 @@ def calls_library(op: str, scalar: str, target: Target) -> bool:
     """Whether a CPU computes it by a built-in function."""
     if not is_float(scalar) or op not in _FLOAT:
         return False
-    if op == "div" and target.correctly_rounded_division:
-        return scalar == "double"
+    if op in ("div", "sqrt"):
+        return scalar == "double" or not target.correctly_rounded_division
     return scalar == "double" or op not in _on_cpu(target)
 
 

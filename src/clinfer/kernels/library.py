@@ -158,6 +158,16 @@ _BY_CONVERSION = {
             return as_ushort$N(convert_half$N(x));
         }""",
 }
+_IN_AVX512 = {
+    "sqrt": """
+        static inline $T sqrt_$T($T x) {
+            return __builtin_ia32_sqrtps512(x, 4);
+        }""",
+    "scaled": """
+        static inline $T scaled_$T($T x, $T n, $T shifted) {
+            return __builtin_ia32_scalefps512_mask(x, n, x, -1, 4);
+        }""",
+}
 _SQRT_IN_HALVES = """
     static inline $T sqrt_$T($T x) {
         return ($T)(sqrt_float$M(x.lo), sqrt_float$M(x.hi));
@@ -175,7 +185,9 @@ _IN_HALVES = {
 _NAME = re.compile(rf"\b({'|'.join(_DEFINITIONS)})_(float|double|u?(?:char|short|int|long))(\d*)\b")
 
 
-def _definition(name: str, lanes: str, target: Target) -> str:
+def _definition(name: str, scalar: str, lanes: str, target: Target) -> str:
+    if name in _IN_AVX512 and target.clang and target.lanes == 16 and (scalar, lanes) == ("float", "16"):
+        return _IN_AVX512[name]
     if name == "sqrt" and target.narrow_library and lanes in ("8", "16"):
         return _SQRT_IN_HALVES
     if name not in _IN_HALVES or not lanes:
@@ -193,7 +205,7 @@ def definitions(code: str, target: Target) -> list[str]:
         for use in _NAME.findall(text):
             if use != itself and use not in found:
                 name, scalar, lanes = use
-                definition = _definition(name, lanes, target)
+                definition = _definition(name, scalar, lanes, target)
                 if not target.fused_multiply_add:
                     definition = definition.replace("fma(", "cancelled_$T(")
                 if target.asks_for_avx512:

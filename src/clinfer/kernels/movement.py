@@ -114,7 +114,7 @@ def _folded(scope: Scope, mode: str, at: Index, extent: Size) -> Index:
     if mode == "edge" or extent == 1:
         return scope.coordinate(f"{at} < 0 ? 0 : {at} < {extent} ? {at} : {extent - 1}", extent)
     last = {"wrap": extent, "symmetric": 2 * extent, "reflect": 2 * extent - 2}[mode]
-    period = f"max({last}, 1)"
+    period = f"({last} > 1 ? {last} : 1)"
     phase = scope.coordinate(f"({at.operand()} % {period} + {period}) % {period}", 2 * extent)
     return scope.coordinate(f"{phase} < {extent} ? {phase} : {last - (mode == 'symmetric')} - {phase}", extent)
 

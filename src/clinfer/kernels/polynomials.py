@@ -11,15 +11,21 @@ _EXPONENT = """
 
 DEFINITIONS = {
     "exp": """
-        // 2^n * e^r with |r| <= ln(2) / 2. The power is applied in two halves, to overflow and vanish where exp does.
+        // 2^n * e^r with |r| <= ln(2) / 2.
         static inline $T exp_$T($T x) {
-            x = x < -104.0f ? ($T)(-104.0f) : x > 89.0f ? ($T)(89.0f) : x;
+            x = x < -104.0f ? ($T)(-104.0f) : x;
+            x = x > 89.0f ? ($T)(89.0f) : x;
             const $T shifted = x * 1.44269504f + 12582912.0f;
             const $T n = shifted - 12582912.0f;
             const $T r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
             const $T p = (((0.0013751389f * r + 0.008368927f) * r + 0.041669536f) * r + 0.16666518f) * r + 0.49999988f;
+            return scaled_$T((p * r + 1.0f) * r + 1.0f, n, shifted);
+        }""",
+    "scaled": """
+        // x * 2^n, where n is also the low bits of `shifted`. In two halves, to overflow and vanish as late as it can.
+        static inline $T scaled_$T($T x, $T n, $T shifted) {
             const $I power = as_$I(shifted) - 0x4b400000, first = power >> 1;
-            return ((p * r + 1.0f) * r + 1.0f) * as_$T((first + 127) << 23) * as_$T((power - first + 127) << 23);
+            return x * as_$T((first + 127) << 23) * as_$T((power - first + 127) << 23);
         }""",
     "decay": """
         // exp for x <= 0, as softmax needs it. What would be subnormal is zero.
@@ -90,13 +96,22 @@ DEFINITIONS = {
             const $T angle = p * z * t + t;
             return as_$T(as_$I(size > 1.0f ? 1.5707964f - angle : angle) | (as_$I(x) & INT_MIN));
         }""",
-    "acos": """
-        // From the arcsine of x up to a half, and beyond that from the half angle, whose sine is sqrt((1 - |x|) / 2).
-        static inline $T acos_$T($T x) {
+    "small_asin": """
+        // Of x up to a half, and beyond that of the half angle's sine, which is sqrt((1 - |x|) / 2).
+        static inline $T small_asin_$T($T x) {
             const $T size = as_$T(as_$I(x) & INT_MAX), z = size > 0.5f ? 0.5f - 0.5f * size : x * x;
             const $T t = size > 0.5f ? sqrt_$T(z) : x;
             const $T p = (((0.042166334f * z + 0.024179501f) * z + 0.04547038f) * z + 0.074952975f) * z + 0.16666752f;
-            const $T angle = p * z * t + t;
+            return p * z * t + t;
+        }""",
+    "asin": """
+        static inline $T asin_$T($T x) {
+            const $T angle = small_asin_$T(x), size = as_$T(as_$I(x) & INT_MAX);
+            return as_$T(as_$I(size > 0.5f ? 1.5707964f - 2.0f * angle : angle) | (as_$I(x) & INT_MIN));
+        }""",
+    "acos": """
+        static inline $T acos_$T($T x) {
+            const $T angle = small_asin_$T(x);
             return x > 0.5f ? 2.0f * angle : x < -0.5f ? 3.1415927f - 2.0f * angle : 1.5707964f - angle;
         }""",
     "wave": """
@@ -118,6 +133,20 @@ DEFINITIONS = {
             #pragma nounroll
             for (int at = 0; at < sizeof(x) / 4; at++) lanes[at] = phase == 0 ? sin(lanes[at]) : cos(lanes[at]);
             return x;
+        }""",
+    "fmod": """
+        // Exact in doubles while the quotient has no more bits than a float.
+        static inline $T fmod_$T($T a, $T b) {
+            const $T x = as_$T(as_$I(a) & INT_MAX), y = as_$T(as_$I(b) & INT_MAX);
+            const $D wide = convert_$D(y), rest = convert_$D(x) - (convert_$D(x) / wide + 0x1p52 - 0x1p52) * wide;
+            $T result = as_$T(as_$I(convert_$T(rest < 0.0 ? rest + wide : rest)) | (as_$I(a) & INT_MIN));
+            $I is_near = (x * 0x1p-24f < y) & (y < INFINITY);
+            int all_near = -1;
+            for (int lane = 0; lane < sizeof(a) / 4; lane++) all_near &= ((int*)&is_near)[lane];
+            if (all_near) return result;
+            #pragma nounroll
+            for (int at = 0; at < sizeof(a) / 4; at++) ((float*)&result)[at] = fmod(((float*)&a)[at], ((float*)&b)[at]);
+            return result;
         }""",
     "pow": f"""
         // 2^(b * log2|a|), with the series of log and exp. In doubles, so that a power that is a float comes out exact.
@@ -141,7 +170,15 @@ DEFINITIONS = {
         }}""",
 }
 
-_IN_FLOATS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "atan", "acos")
-PATTERNS = {name: name + "_{type}({a})" for name in _IN_FLOATS}
-IN_DOUBLES = {"sin": "wave_{type}({a}, 0.0)", "cos": "wave_{type}({a}, 0.5)", "pow": "pow_{type}({a}, {b})"}
+_IN_FLOATS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "atan", "asin", "acos")
+PATTERNS = {name: name + "_{type}({a})" for name in _IN_FLOATS} | {
+    "sqrt": "sqrt_{type}({a})",
+    "rsqrt": "{one} / sqrt_{type}({a})",
+}
+IN_DOUBLES = {
+    "sin": "wave_{type}({a}, 0.0)",
+    "cos": "wave_{type}({a}, 0.5)",
+    "pow": "pow_{type}({a}, {b})",
+    "fmod": "fmod_{type}({a}, {b})",
+}
 """For a device that has them."""

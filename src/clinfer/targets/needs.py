@@ -31,7 +31,7 @@ def needs_of(executables: Iterable[Executable], target: Target) -> dict[str, Any
     kernels = {dispatch.kernel for each in executables for dispatch in each.dispatches()}
     weights: list[Weights] = [weights for each in executables for weights in each.kernel_weights().values()]
     images = [each.image for each in weights if each.image]
-    has_assembly = any("__asm__" in each.source for each in kernels)
+    has_assembly = any("__asm__" in each.source or "__builtin_ia32" in each.source for each in kernels)
     if not any(target.bfloat_dot in each.source for each in kernels):
         target = replace(target, bfloat_dot="")
     needs = {

@@ -4,9 +4,11 @@ So the host can work in buffers directly, and call a program's functions. The wo
 """
 
 import ctypes
+import os
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,9 +27,10 @@ if TYPE_CHECKING:
 class _SymbolInfo(ctypes.Structure):
     """C's `Dl_info`, which `dladdr` fills in."""
 
-    _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
+    _fields_ = (("file", ctypes.c_char_p), ("base", ctypes.c_void_p), ("rest", ctypes.c_void_p * 2))
 
 
+_POPULATE_READ = 22
 _LOADED_ONLY = 0x5
 """RTLD_LAZY | RTLD_NOLOAD"""
 
@@ -59,6 +62,9 @@ def function_at(address: int, arguments: int) -> Callable[..., None]:
     library = linker.dladdr(ctypes.c_void_p(address), ctypes.byref(info)) and linker.dlopen(info.file, _LOADED_ONLY)
     if not library:
         raise CheckFailed("the driver's compiled code cannot be called from the host")
+    # A load under an empty mask never brings in its page of constants, and takes 50 times as long while that is absent.
+    with suppress(OSError):
+        linker.madvise(ctypes.c_void_p(info.base), ctypes.c_size_t(os.path.getsize(info.file)), _POPULATE_READ)
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
     weakref.finalize(function, linker.dlclose, ctypes.c_void_p(library)).atexit = False
     return function
