@@ -8,6 +8,8 @@ SOON = 1e-3
 """Seconds. Helpers spin for about as long before they give up."""
 WORTH_WAKING = 3e-4
 """Seconds of work. A helper takes a third of that to arrive, and both threads pay for the call."""
+WORTH_SHARING = 1.2e-5
+"""Seconds of work. In less, passing results between cores takes longer than it saves."""
 WINDOW = 0.05
 """Seconds between a thread's judgements of whether it gets a core when it wants one."""
 CROWDED = 0.35
@@ -66,7 +68,8 @@ class Pace:
             caller.judge(now, self._threads)
         self._began, caller.latest = now, self
         latest._is_followed = follows = now - latest._ended < SOON
-        return (self._threads >> caller.halvings or 1) - 1 if follows or self._seconds > WORTH_WAKING else 0
+        is_worth_it = self._seconds > (WORTH_SHARING if follows else WORTH_WAKING)
+        return (self._threads >> caller.halvings or 1) - 1 if is_worth_it else 0
 
     def end(self) -> bool:
         """Whether they should stay for the next."""
