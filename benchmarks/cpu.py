@@ -33,11 +33,11 @@ def _openvino(path: Path, feeds: Feeds, expected: Outputs, limit: str, threads: 
 def measure(name: str, options: Options, threads: int) -> Row:
     model = CATALOGUE[name]
     path, feeds = model.path(seeded=options.seeded), model.feeds()
-    expected, limit = peers.oracle(path, feeds), harness.limit_for(name)
+    expected, limit = peers.oracle(path, feeds), harness.limit_for(name, options.precision)
     with ExitStack() as stack:
-        untuned = stack.enter_context(harness.untuned(path, options))
+        untuned = stack.enter_context(harness.untuned(path, options, precision=options.precision))
         ours = {"untuned": checked(harness.runner(untuned, feeds), expected, limit)}
-        tuned, tuning = harness.tuned(path, feeds, options)
+        tuned, tuning = harness.tuned(path, feeds, options, precision=options.precision)
         if tuned:
             ours["tuned"] = checked(harness.runner(stack.enter_context(tuned), feeds), expected, limit)
         own, start_own = OWN_RUNTIMES[model.format]
@@ -58,6 +58,7 @@ def measure(name: str, options: Options, threads: int) -> Row:
 def main() -> None:
     parser = harness.make_parser(__doc__, ["main"], device="cpu")
     harness.add_tuning(parser)
+    parser.add_argument("--precision", choices=["fp32", "fp16", "bf16"], default="fp32", help="clinfer's alone")
     parser.add_argument("--rounds", type=int, default=5)
     options, device = harness.parse(parser)
     if device.kind != "cpu":

@@ -11,7 +11,9 @@ from onnx import helper
 
 import clinfer
 from clinfer.engine.cache import ExecutableCache, ModelFolder
+from clinfer.engine.confirming import _ModelTrial
 from clinfer.opencl import ProgramCache, devices, select_device
+from clinfer.tuning.measure import Bench
 
 
 def test_devices_marks_the_one_that_auto_picks(cli):
@@ -50,6 +52,21 @@ def test_run_counts_what_is_not_finite(cli, identity):
 def test_run_takes_scalars_and_empty_tensors(cli, identity, shape):
     cli("run", identity(shape), "-o", "y.npy")
     assert list(np.load("y.npy").shape) == shape
+
+
+@pytest.mark.parametrize(("whole", "verdict"), [(90, "so they are stored"), (99.5, "There is nothing to gain")])
+def test_tune_stores_only_what_the_whole_model_confirms(cli, classifier, tmp_path, monkeypatch, whole, verdict):
+    def compare(bench, trials, sampling):
+        """Every candidate wins alone."""
+        assert all(bench.sample(each) for each in trials)
+        return [100e6] + [1e6 * whole if isinstance(trials[0], _ModelTrial) else 50e6] * (len(trials) - 1)
+
+    monkeypatch.setattr(Bench, "compare", compare)
+    options = classifier, "--device", "cpu", "--tuner-file", tmp_path / "tuned.csv"
+    assert verdict in " ".join(cli("tune", *options).out.split())
+    tuned, plain = (json.loads(cli("inspect", *each, "--json").out)["steps"] for each in (options, options[:3]))
+    assert all(each["tuned"] for each in tuned)
+    assert ([each["schedule"] for each in tuned] != [each["schedule"] for each in plain]) == (whole == 90)
 
 
 def test_tuning_is_stored_used_and_reported(cli, classifier, tmp_path):

@@ -269,6 +269,8 @@ class _Fusion:
                 limit = 2 * COSTLIEST  # Each query, key and value is read once.
             elif self.copies_windows and _reads_joined_vectors(node, source):
                 limit = CHEAP
+            elif self.copies_windows and node.op == "conv" and node.dtype.kind == "i" and not is_window(node):
+                limit = max(_contraction_limit(node), 2)  # Bytes change their zero point as they are copied.
             elif kind is Kind.CONTRACTION:
                 limit = 0 if source is node.inputs[0] and self._wants_plain_operand(node) else _contraction_limit(node)
             elif node.op == "put":

@@ -61,19 +61,25 @@ def items_wanted(count: Size, threads: int, each: int) -> int:
 
 
 def sweep(
-    outer: Scope, extent: Size, lanes: int, body: Callable[[Scope, Index], object], block: tuple[str, int] | None = None
+    outer: Scope,
+    extent: Size,
+    lanes: int,
+    body: Callable[[Scope, Index], object],
+    block: tuple[str, int] | None = None,
+    unroll: bool = False,
 ) -> str:
     """Takes one work-item over an extent in vectors, and over what is left in narrower ones.
 
     With `block`, over one block of the extent: the variable that holds its length, and its greatest length, which
-    the lanes must divide.
+    the lanes must divide. `unroll` holds only if all blocks are whole.
     """
     count, most = block or (str(extent), extent)
     parts = []
     if not is_fixed(extent) or extent >= lanes:
         scope = outer.inner(lanes)
         body(scope, vector("at", most // lanes, lanes))
-        parts.append(f"for (int at = 0; at < {count} / {lanes}; at++) {{\n{scope}\n}}")
+        pragma = "#pragma unroll\n" * (unroll and divides(most, extent))
+        parts.append(f"{pragma}for (int at = 0; at < {count} / {lanes}; at++) {{\n{scope}\n}}")
     if divides(lanes, extent):
         return parts[0]
     if not is_fixed(extent):

@@ -354,7 +354,9 @@ class _BlockedKernel:
             total = scope.load(self.tile, variable(f"(row - {first})", self.schedule.rows) * width + at)
             scope.finish(self.product.result(self.batch, self.row, self.panel * width + at), total)
 
-        return sweep(self.kernel.scope(), self.product.columns, self.schedule.lanes, finish, ("filled", width))
+        # Unrolled, the many constants that rescale integers stay in registers from row to row.
+        columns, unroll = self.product.columns, self.product.scalar == "int"
+        return sweep(self.kernel.scope(), columns, self.schedule.lanes, finish, ("filled", width), unroll)
 
 
 def _stride(chunk: int) -> int:

@@ -156,6 +156,9 @@ class Strips(RegisterTiled):
             column = group * picture.filters + panel * tile.width + at
             scope.finish(picture.position(image, first_line + variable("line", self.lines), pixel, column), total)
 
+        tail = sweep(
+            kernel.scope(), picture.filters, self.lanes, finish, ("filled", tile.width), product.scalar == "int"
+        )
         if picture.free:
             # Stretches are of about one length. The last tile hangs over the end of the line, into padding.
             begin, end = dealt(picture.pixels, tile.rows, stretches, "stretch")
@@ -198,7 +201,7 @@ class Strips(RegisterTiled):
                         {multiply}(strip + corner, {weights.pointer(str(start))}, sums, 0, 1, 0);
                         #pragma nounroll
                         for (int pixel = x; pixel < first + {tile.rows}{inside}; pixel++) {{
-                            {sweep(kernel.scope(), picture.filters, self.lanes, finish, ("filled", tile.width))}
+                            {tail}
                         }}
                     }}
                 }}
