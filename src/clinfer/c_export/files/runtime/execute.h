@@ -70,10 +70,12 @@ static bool get_ready(session *s, loaded *x, bool chained, bool on_copies) {
         s->undisturbed = NULL;
         find_homes(s, x);
     }
-    if (x->chained && s->in_process)
+    if (x->chained && s->in_process) {
         update_rows(x);
-    else if (!update_launches(s, x))
+        s->pace.seconds = 0;
+    } else if (!update_launches(s, x)) {
         return x->is_bound = false;
+    }
     x->releases = s->releases;
     return x->is_bound = x->is_sized = true;
 }

@@ -1,7 +1,7 @@
 /* Work-stealing chains on PoCL, whose buffers are host memory and whose programs are shared libraries.
  *
  * Waking a thread and being woken by it costs more than a small model takes. So the calling thread enters the compiled
- * code itself. The driver's threads join in as they wake, and linger a moment in case another run follows. */
+ * code itself. The driver's threads join in as they wake, and linger a moment if another run is expected. */
 #ifndef CLINFER_IN_PROCESS_H
 #define CLINFER_IN_PROCESS_H
 
@@ -40,6 +40,7 @@ static bool enter_process(session *s) {
         s->pool = malloc((size_t)s->device.local_memory + 4096);
     }
     s->in_process = s->helper_queue && s->pool;
+    s->pace.cores = usable_cores((int)larger(s->device.compute_units, 1));
     clear_failure(s);
 #endif
     return s->in_process;
@@ -125,12 +126,19 @@ static void dismiss_helpers(session *s) {
 
 /* The result does not depend on who turns up, so a failure here costs only time. */
 static void wake_helpers(session *s, const loaded *x) {
-    const size_t one = 1, helpers = smaller((size_t)x->code->chains[0].groups, larger(s->device.compute_units, 1)) - 1;
-    if (!x->is_shared || helpers == 0 || *cells_in(&s->wanted) == call_of(s, x)) return;
-    if (++s->calls_queued > MOST_CALLS_QUEUED) dismiss_helpers(s);
+    const size_t one = 1, helpers = smaller((size_t)x->code->chains[0].groups, (size_t)team_size(&s->pace)) - 1;
+    const bool are_there = *cells_in(&s->wanted) == call_of(s, x);
+    if (!x->is_shared || helpers == 0 || (are_there && helpers == s->helpers)) return;
+    if (++s->calls_queued > MOST_CALLS_QUEUED || are_there) dismiss_helpers(s);
+    s->helpers = helpers;
     *cells_in(&s->wanted) = call_of(s, x);
     s->cl.EnqueueNDRangeKernel(s->helper_queue, x->helpers, 1, NULL, &helpers, &one, 0, NULL, NULL);
     s->cl.Flush(s->helper_queue);
+}
+
+/* After a run. They are not waited for. */
+static void rest_helpers(session *s) {
+    if (!end_pace(&s->pace, seconds_now())) *cells_in(&s->wanted) = NOBODY;
 }
 
 /* Runs a chain to its end, and gives the number of the launch that met a fault, or 0. */

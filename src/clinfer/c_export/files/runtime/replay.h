@@ -3,8 +3,6 @@
 #ifndef CLINFER_REPLAY_H
 #define CLINFER_REPLAY_H
 
-#include <time.h>
-
 #include "device.h"
 #include "memory.h"
 
@@ -73,12 +71,6 @@ static bool record(session *s, loaded *x) {
 static bool replayed(session *s, const loaded *x) {
     if (!x->recording || !x->replays_now || s->event_count == MOST_EVENTS) return false;
     return s->cl.EnqueueCommandBufferKHR(0, NULL, x->recording, 0, NULL, next_event(s)) == 0;
-}
-
-static double seconds_now(void) {
-    struct timespec now = {0, 0};
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
 static int shortest_first(const void *a, const void *b) {

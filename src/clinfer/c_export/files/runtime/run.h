@@ -342,7 +342,8 @@ static clinfer_status run_session(session *s, int signature, const clinfer_input
     if (!begin(s) || !take_inputs(s, signature, inputs, outputs)) return s->status;
     s->busy |= s->shares_context; /* The application may have queued what makes the inputs. */
     s->stalled = false;
-    const double began = s->replays ? seconds_now() : 0;
+    const double began = s->replays || s->in_process ? seconds_now() : 0;
+    if (s->in_process) begin_pace(&s->pace, began);
     loaded *last = run_stages(s, signature, outputs);
     if (s->stalled) { /* Another program holds part of the GPU. */
         clear_failure(s);
@@ -350,6 +351,7 @@ static clinfer_status run_session(session *s, int signature, const clinfer_input
         last = run_stages(s, signature, outputs);
     }
     finish(s); /* Even after a failure, nothing may still be using the application's memory. */
+    if (s->in_process) rest_helpers(s);
 
     for (int at = 0; at < s->model->signatures[signature].output_count; at++) {
         clinfer_output *output = &outputs[at];

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "pace.h"
 #include "values.h"
 
 #define MOST_EVENTS 1024
@@ -152,7 +153,9 @@ typedef struct {
     ocl_queue helper_queue;
     block wanted;     /* whose helpers should stay */
     void *pool;       /* the calling thread's local memory */
+    size_t helpers;   /* how many were last called */
     int calls_queued;
+    pace pace;
 } session;
 
 #if defined(__GNUC__)
