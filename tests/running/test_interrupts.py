@@ -161,10 +161,15 @@ def test_while_tuning_and_compiling(context, tmp_path):
 @pytest.mark.parametrize("chained", [True, False])
 def test_real_signals(context, tmp_path, chained):
     code = """
-import signal
+import contextlib, signal
 session = Session("model.onnx", int(sys.argv[1]), chain_kernels=sys.argv[2] == "True")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 wrong, digests = {"x": np.ones((6, 200), "f4"), "ids": np.array([5])}, set()
+# Python drops an interrupt that comes as an import ends, so all imports come first.
+with contextlib.suppress(clinfer.InputError):
+    session.run(wrong)
+digest(session)
+signal.alarm(120)
 for turn in range(100):
     try:
         say("ready")

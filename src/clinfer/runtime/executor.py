@@ -189,7 +189,7 @@ class Executor:
         return np.array(self.read(output), order="C")
 
     def _out_of_range(self, number: int) -> InputError:
-        indexed = next(each for each in self.executable.dispatches() if each.number == number).work.indexed
+        indexed = {each.number: each for each in self.executable.dispatches()}[number].work.indexed
         suspects = (f"{layers} (an axis of {value_of(extent, self.dims)})" for layers, extent in indexed)
         return InputError(f"an index is out of range in {' or '.join(dict.fromkeys(suspects))}")
 
