@@ -52,7 +52,7 @@ def _pad(scope: Scope, step: Step, position: Position, pads: Sequence[tuple[Size
         elif at.has_lane:
             return _straddling(scope, step, position) or _clear_of_edges(scope, step, position)
         else:
-            inner.append(_folded(scope, mode, at - before, extent))
+            inner.append(_folded(scope, mode, at - before, extent, (before, after)))
     return scope.either(conditions, scope.read(source, tuple(inner)), scope.read(filler, ()))
 
 
@@ -109,11 +109,15 @@ def _clear_of_edges(scope: Scope, step: Step, position: Position) -> Value | Non
     return result
 
 
-def _folded(scope: Scope, mode: str, at: Index, extent: Size) -> Index:
+def _folded(scope: Scope, mode: str, at: Index, extent: Size, pads: tuple[Size, Size]) -> Index:
     """Where a position outside the tensor takes its value from."""
     if mode == "edge" or extent == 1:
         return scope.coordinate(f"{at} < 0 ? 0 : {at} < {extent} ? {at} : {extent - 1}", extent)
     last = {"wrap": extent, "symmetric": 2 * extent, "reflect": 2 * extent - 2}[mode]
+    if mode == "reflect" and is_fixed(extent, *pads) and max(pads) < extent:
+        return scope.coordinate(
+            f"{at} < 0 ? -{at.operand()} : {at} < {extent} ? {at} : {last} - {at.operand()}", extent
+        )
     period = f"({last} > 1 ? {last} : 1)"
     phase = scope.coordinate(f"({at.operand()} % {period} + {period}) % {period}", 2 * extent)
     return scope.coordinate(f"{phase} < {extent} ? {phase} : {last - (mode == 'symmetric')} - {phase}", extent)
