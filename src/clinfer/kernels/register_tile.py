@@ -108,10 +108,12 @@ def register_tile(
     paced: bool = False,
     depth: int = 0,
     resumes: bool = False,
+    held: bool = False,
 ) -> str:
     """Defines a function that puts left × right into a tile, and gives its name.
 
     It is kept out of line, or the compiler would give its registers to the constants of the fused arithmetic around it.
+    But if the tile is `held`, it is a private array, and the function is inlined so that the array can be registers.
     At each k it prefetches `prefetched` more elements of the weights, from `ahead` on; if `paced`, a last argument says
     how many, up to that.
 
@@ -122,7 +124,8 @@ def register_tile(
     layout = "_".join(map(str, (left.stride, left.step, *(number for loop in left.loops for number in loop))))
     spaces = "".join(f"{each.space[1:]}_{each.stored}" for each in (left.memory, weights))
     name = f"tile_{rows}x{vectors}_{kind}{spaces}_by{layout}_{prefetched}_{taken}_{depth}{'_paced' * paced}"
-    name += "_resuming" * resumes
+    name += "_resuming" * resumes + "_held" * held
+    space = "__private" if held else "__local"
     pace = "pace" if paced else prefetched
 
     outer, (count, step) = left.loops[:-1], left.loops[-1] if left.loops else (0, left.step)
@@ -161,11 +164,12 @@ def register_tile(
 
     resuming = f"if (!fresh) {{\n{resume}\n}}"
     kernel.functions.append(f"""
-        {kernel.target.attributes}__attribute__((noinline))
+        {"static " * held}{kernel.target.attributes}__attribute__(({"always_inline" if held else "noinline"}))
         void {name}(
             {left.memory.space} const {left.memory.stored}* left, {weights.space} const {weights.stored}* right,
-            __local {scalar}* tile, int depth, int fresh, int ahead{", int pace" * paced}
+            {space} {scalar}* tile, int depth, int fresh, int ahead{", int pace" * paced}
         ) {{
+            {space} {kind}* const kept = ({space} {kind}*)tile;
             {chr(10).join(f"{kind} {total} = 0;" for total in sums.names)}
             {resuming * resumes}
             {loops}
@@ -185,7 +189,7 @@ class _Sums(NamedTuple):
 
 def _by_rows(tile: Tile, scalar: str, left: Walk, weights: Memory, dot: Dot, target: Target, steps: int) -> _Sums:
     """Each register sums one row by a vector of columns. A row's factors for so many `steps` come in one load."""
-    (lanes, rows, vectors), kind, right = tile, vector_type(scalar, tile.lanes), weights._replace(name="right")
+    (lanes, rows, vectors), right = tile, weights._replace(name="right")
     widens = dot.instruction == "smlal"
     factors, row = "int" if dot.taken > 1 else "short" if widens else scalar, left.memory._replace(name="row")
     totals = {f"total{i}_{j}": (i, j) for i in range(rows) for j in range(vectors)}
@@ -215,7 +219,7 @@ def _by_rows(tile: Tile, scalar: str, left: Walk, weights: Memory, dot: Dot, tar
         lines = [f"const {vector_type(factors, lanes)} {loads};", *(product(x, *at, lane) for x, at in totals.items())]
         return "\n".join(["{", *lines, "}"] if steps > 1 else lines)
 
-    kept = {name: f"((__local {kind}*)tile)[{at}]" for at, name in enumerate(totals)}
+    kept = {name: f"kept[{at}]" for at, name in enumerate(totals)}
     return _Sums(
         list(totals),
         [f"{name} = {place};" for name, place in kept.items()],
@@ -227,7 +231,7 @@ def _by_rows(tile: Tile, scalar: str, left: Walk, weights: Memory, dot: Dot, tar
 def _in_squares(tile: Tile, left: Walk, weights: Memory, dot: Dot) -> _Sums:
     """Each register sums two rows by two columns. An odd row is paired with itself."""
     pairs = [(top, min(top + 1, tile.rows - 1)) for top in range(0, tile.rows, 2)]
-    row, kept = left.memory._replace(name="row"), "((__local int4*)tile)"
+    row = left.memory._replace(name="row")
     names, resume, step, keep = [], [], [], []
     for top, bottom in pairs:
         halves = (f"as_int2({row.load(str(each * left.stride), dot.taken, aligned=False)})" for each in (top, bottom))
@@ -241,7 +245,7 @@ def _in_squares(tile: Tile, left: Walk, weights: Memory, dot: Dot) -> _Sums:
     for (top, bottom), j in itertools.product(pairs, range(tile.vectors)):
         (first, second), (upper, lower) = (
             (f"total{top}_{2 * j + n}" for n in (0, 1)),
-            (f"{kept}[{each * tile.vectors + j}]" for each in (top, bottom)),
+            (f"kept[{each * tile.vectors + j}]" for each in (top, bottom)),
         )
         resume += [f"{first} = (int4)({upper}.lo, {lower}.lo);", f"{second} = (int4)({upper}.hi, {lower}.hi);"]
         keep += [f"{upper} = (int4)({first}.lo, {second}.lo);", f"{lower} = (int4)({first}.hi, {second}.hi);"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from clinfer.kernels.computation import Computation
-from clinfer.kernels.index import Index, variable
+from clinfer.kernels.index import Index, Position, variable
 from clinfer.kernels.loops import dealt, even_blocks, even_shares, share, sweep
 from clinfer.kernels.prefetch import is_far, per_line, prefetch, prefetch_epilogue
 from clinfer.kernels.product import Product
@@ -15,13 +15,16 @@ from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_ti
 from clinfer.kernels.schedule import alternating, within_doubt
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, divides, is_fixed, typical, widest
+from clinfer.kernels.tile_ends import TileEnd
 from clinfer.kernels.values import BYTES, Memory
 from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
 
-PREFETCHED_ELEMENTS = 1 << 16
+PREFETCHED_ELEMENTS = 1 << 13
 CACHED_WEIGHT_BYTES = 256 << 10
 """Weights up to this size stay in cache while the rows stream past, which reads and writes memory in order."""
+FEW_WEIGHT_BYTES = 16 << 10
+"""The same, for rows that are too few to hide the first tile's wait for all the weights."""
 SHALLOWEST_PREFETCHING = 32
 """A shorter sum ends before anything prefetched could arrive."""
 LONGEST_BURST = 32
@@ -130,7 +133,7 @@ class _BlockedKernel:
         dot = product.dot(schedule.lanes, kernel.target)
         self.dot = dot if self.chunks == 1 or self.chunk % dot.taken == 0 else product.one_at_a_time
         self.together, self.left = self.dot.taken, self.dot.left_memory("left")
-        self.right, self.tile = (Memory(name, product.scalar, "__local") for name in ("right", "tile"))
+        self.right = Memory("right", product.scalar, "__local")
 
     def write(self) -> KernelCode:
         kernel, product, schedule, chunk = self.kernel, self.product, self.schedule, self.chunk
@@ -143,8 +146,8 @@ class _BlockedKernel:
             kernel.share(product.scalar, "right", chunk * width)
             weights, start = self.right, Index()
         whole = self.chunks == 1
-        streams = whole and product.in_panels and chunk * self.span * product.element_bytes <= CACHED_WEIGHT_BYTES
-        kernel.share(product.scalar, "sums", tall * width if whole else self.height * self.span)
+        room = CACHED_WEIGHT_BYTES if typical(product.rows) > SOME_ROWS else FEW_WEIGHT_BYTES
+        streams = whole and product.in_panels and chunk * self.span * product.element_bytes <= room
 
         # Large weights come from main memory, so each tile fetches its share of the next panel while it multiplies.
         prefetched, ahead = 0, "0"
@@ -163,24 +166,42 @@ class _BlockedKernel:
         walk, copy, first, operand = self._left_in_place() or self._left_copied()
         walk = walk._replace(unit=math.gcd(chunk, product.depth) if is_fixed(product.depth) else 1)
         heights, paced = self._heights(), self.free and prefetched > 0
-        calls, depth = [], chunk if is_fixed(product.depth) and divides(chunk, product.depth) else 0
-        for high in heights:
-            shape = schedule.tile._replace(rows=high)
-            multiply = register_tile(
-                kernel, product.scalar, shape, walk, weights, self.dot, prefetched, paced, depth, resumes=not whole
-            )
-            call = f"{multiply}({operand}, {weights.pointer(str(start))}, tile, depth, chunk == 0, {ahead});"
-            calls.append(call if high == heights[-1] else f"if (high == {high}) {call}")
-        filled = "high" if self.free else tall
-        tile = f"""
-            __local {product.scalar}* const tile = sums{"" if whole else f" + (panel * {self.height} + top) * {width}"};
-            {self._prefetch_left(streams)}
-            {self._prefetch_epilogue()}
-            {(chr(10) + "else ").join(calls)}
-            #pragma nounroll
-            for (int row = top; chunk == {self.chunks - 1} && row < top + {filled} && row < rows; row++) {{
-                {self._finish(first)}
-            }}"""
+        depth = chunk if is_fixed(product.depth) and divides(chunk, product.depth) else 0
+        last = f"top + {'high' if self.free else tall}"
+        last = last if self.free or divides(tall, product.rows) else f"({last} < rows ? {last} : rows)"
+
+        def any_of(heights: Sequence[int], end: TileEnd) -> str:
+            calls = []
+            for high in heights:
+                shape = schedule.tile._replace(rows=high)
+                multiply = register_tile(
+                    kernel,
+                    product.scalar,
+                    shape,
+                    walk,
+                    weights,
+                    self.dot,
+                    prefetched,
+                    paced,
+                    depth,
+                    not whole,
+                    end.held,
+                )
+                call = f"{multiply}({operand}, {weights.pointer(str(start))}, tile, depth, chunk == 0, {ahead});"
+                calls.append(call if high == heights[-1] else f"if (high == {high}) {call}")
+            place = "sums" if whole else f"sums + (panel * {self.height} + top) * {width}"
+            return f"""
+                {end.declaration(place, tall * width if whole else self.height * self.span)}
+                {(chr(10) + "else ").join(calls)}
+                if (chunk == {self.chunks - 1}) {{
+                    {end.rows("row", first, "top", last, self._result)}
+                }}"""
+
+        usual, rare = (TileEnd(kernel, product, schedule.tile, may_hold) for may_hold in (whole, False))
+        if usual.held and len(heights) > 1:
+            tile = f"if (high == {tall}) {{{any_of(heights[:1], usual)}\n}} else {{{any_of(heights[1:], rare)}\n}}"
+        else:
+            tile = any_of(heights, usual)
         down = f"#pragma nounroll\nfor (int top = 0; top < rows; top += {tall}) {{"
         if self.free:
             # Several tiles that are a row short are faster than one that is very short.
@@ -206,6 +227,8 @@ class _BlockedKernel:
                 const int depth = {share(product.depth, chunk, "chunk")};
                 {copy}
                 {chr(10).join(loops)}
+                        {self._prefetch_left(streams)}
+                        {self._prefetch_epilogue()}
                         {tile}
                     }}
                 }}
@@ -228,11 +251,8 @@ class _BlockedKernel:
         return f"for (int line = 0; line < {lines}; line++) {ahead}"
 
     def _prefetch_epilogue(self) -> str:
-        product, width = self.product, self.schedule.width
-        row = prefetch_epilogue(
-            self.kernel, lambda at: product.result(self.batch, self.row, self.panel * width + at), width
-        )
-        if not row or typical(product.depth) < SHALLOWEST_PREFETCHING:
+        row = prefetch_epilogue(self.kernel, self._result, self.schedule.width)
+        if not row or typical(self.product.depth) < SHALLOWEST_PREFETCHING:
             return ""
         return f"""
             for (int row = top; chunk == {self.chunks - 1} && row < top + {self.schedule.rows}; row++) {{
@@ -347,16 +367,9 @@ class _BlockedKernel:
                 {sweep(self.kernel.scope(), product.columns, self.schedule.lanes, copy, ("filled", width))}
             }}"""
 
-    def _finish(self, first: str) -> str:
-        width = self.schedule.width
-
-        def finish(scope: Scope, at: Index) -> None:
-            total = scope.load(self.tile, variable(f"(row - {first})", self.schedule.rows) * width + at)
-            scope.finish(self.product.result(self.batch, self.row, self.panel * width + at), total)
-
-        # Unrolled, the many constants that rescale integers stay in registers from row to row.
-        columns, unroll = self.product.columns, self.product.scalar == "int"
-        return sweep(self.kernel.scope(), columns, self.schedule.lanes, finish, ("filled", width), unroll)
+    def _result(self, at: Index) -> Position:
+        """Of a column of the present panel, in the present row."""
+        return self.product.result(self.batch, self.row, self.panel * self.schedule.width + at)
 
 
 def _stride(chunk: int) -> int:

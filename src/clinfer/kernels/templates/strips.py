@@ -14,6 +14,7 @@ from clinfer.kernels.register_tile import RegisterTiled, Tile, Walk, register_ti
 from clinfer.kernels.schedule import alternating, within_doubt
 from clinfer.kernels.scope import Scope
 from clinfer.kernels.sizes import blocks, is_fixed, typical, widest
+from clinfer.kernels.tile_ends import TileEnd
 from clinfer.kernels.values import Memory, Value
 from clinfer.kernels.writer import KernelCode, KernelWriter
 from clinfer.targets.target import Target
@@ -131,9 +132,9 @@ class Strips(RegisterTiled):
         walk, pitch = _walk(picture, strip, self.rows), picture.pitch(self.rows)
         product.pack(kernel, tile.width, together=together, run=walk.loops[-1][0])
         weights = kernel.input(product.step.inputs[1])
-        multiply = register_tile(kernel, product.scalar, tile, walk, weights, dot)
+        ending = TileEnd(kernel, product, tile, may_hold=True)
+        multiply = register_tile(kernel, product.scalar, tile, walk, weights, dot, held=ending.held)
         kernel.share(strip.stored, strip.name, picture.reach(0, self.lines) * pitch + together - 1)
-        kernel.share(product.scalar, "sums", tile.rows * tile.width)
 
         span = tile.width * self.panels
         bands, column_blocks = blocks(picture.lines, self.lines), -(-picture.filters // span)
@@ -150,15 +151,11 @@ class Strips(RegisterTiled):
         past = f"line * {pitch} + needed * {picture.channels}" if picture.free else f"copied * {pitch}"
         clear = f"for (int k = 0; k < {overrun}; k++) strip[{past} + k] = 0;" * bool(overrun)
 
-        def finish(scope: Scope, at: Index) -> None:
-            row = variable("(pixel - first)", tile.rows)
-            total = scope.load(Memory("sums", product.scalar, "__local"), row * tile.width + at)
+        def result(at: Index) -> Position:
             column = group * picture.filters + panel * tile.width + at
-            scope.finish(picture.position(image, first_line + variable("line", self.lines), pixel, column), total)
+            return picture.position(image, first_line + variable("line", self.lines), pixel, column)
 
-        tail = sweep(
-            kernel.scope(), picture.filters, self.lanes, finish, ("filled", tile.width), product.scalar == "int"
-        )
+        after = f"first + {tile.rows}"
         if picture.free:
             # Stretches are of about one length. The last tile hangs over the end of the line, into padding.
             begin, end = dealt(picture.pixels, tile.rows, stretches, "stretch")
@@ -169,11 +166,12 @@ class Strips(RegisterTiled):
                 if (begin == end) return;
                 {_stretch_bounds(picture)}"""
             begin, end, first, offset = "begin", "end", "x", "(first - begin)"
-            inside = f" && pixel < {picture.pixels}"
+            after = f"({after} < {picture.pixels} ? {after} : {picture.pixels})"
         else:
             # The last tile of a line overlaps the one before it.
             place, last = f"const int band = part % {bands}, image = part / {bands};", picture.pixels - tile.rows
-            begin, end, first, offset, inside = "0", str(picture.pixels), f"x < {last} ? x : {last}", "first", ""
+            begin, end, offset = "0", str(picture.pixels), "first"
+            first = f"x < {last} ? x : {last}" if picture.pixels % tile.rows else "x"
 
         body = f"""
             const int item = get_group_id(0), column_block = item % {column_blocks};
@@ -198,11 +196,9 @@ class Strips(RegisterTiled):
                     for (int x = {begin}; x < {end}; x += {tile.rows}) {{
                         const int first = {first};
                         const int corner = line * {picture.strides[0] * pitch} + {offset} * {walk.stride};
-                        {multiply}(strip + corner, {weights.pointer(str(start))}, sums, 0, 1, 0);
-                        #pragma nounroll
-                        for (int pixel = x; pixel < first + {tile.rows}{inside}; pixel++) {{
-                            {tail}
-                        }}
+                        {ending.declaration("sums", tile.rows * tile.width)}
+                        {multiply}(strip + corner, {weights.pointer(str(start))}, tile, 0, 1, 0);
+                        {ending.rows("pixel", "first", "x", after, result)}
                     }}
                 }}
             }}"""
