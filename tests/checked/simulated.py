@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from checked.exact import ExactFixture
 from checked.index_cases import INDEX_CASES
-from checked.small_cases import SMALL, SWEPT
+from checked.small_cases import SMALL, SWEPT, thresholds_for
 from checked.stand_ins import STOOD_IN, SWEPT_BY_STAND_INS, StandInFixture, shallow
 from core.free_cases import ALL_FREE_CASES
 from core.harness import traced
@@ -23,7 +23,6 @@ from state.decoder_models import DECODERS
 from state.state_models import Oracle, assert_same
 
 from clinfer import InputError
-from clinfer.compiler.passes import winograd
 from clinfer.diagnosis.cases import REPRESENTATIVE, attention, decoding
 from clinfer.diagnosis.fixture import Configuration, WrongResult, wandering
 from clinfer.diagnosis.free_extents import FreeCase
@@ -70,25 +69,28 @@ def fixture(configuration, capfd, tally):
         pytest.fail(printed[:1500], pytrace=False)
 
 
+@pytest.fixture
+def small(name):
+    with thresholds_for(name):
+        yield SMALL[name]
+
+
 @every_configuration
 @pytest.mark.parametrize("name", SMALL)
-def test_default_schedules(fixture, name, monkeypatch):
-    if name == "conv_winograd":
-        monkeypatch.setattr(winograd, "FEWEST_CHANNELS", 1)
-        monkeypatch.setattr(winograd, "SMALLEST_SIDE", 1)
-    fixture.check(SMALL[name], TOLERANCE)
+def test_default_schedules(fixture, small):
+    fixture.check(small, TOLERANCE)
 
 
 @every_configuration
 @pytest.mark.parametrize("name", REPRESENTATIVE)
-def test_wandering_schedules(fixture, name):
+def test_wandering_schedules(fixture, small):
     for seed in range(2):
-        fixture.check(SMALL[name], TOLERANCE, wandering(seed + 2 * fixture.half))
+        fixture.check(small, TOLERANCE, wandering(seed + 2 * fixture.half))
 
 
 @every_configuration
 @pytest.mark.parametrize("name", SWEPT)
-def test_every_value_of_every_field(fixture, name):
+def test_every_value_of_every_field(fixture, small):
     """The two precisions share the values out."""
     nearby = {}
 
@@ -100,9 +102,9 @@ def test_every_value_of_every_field(fixture, name):
     def next_one(computation, default, target):
         return nearby[computation].pop() if nearby[computation] else default
 
-    fixture.check(SMALL[name], TOLERANCE, collect)
+    fixture.check(small, TOLERANCE, collect)
     while any(nearby.values()):
-        fixture.check(SMALL[name], TOLERANCE, next_one)
+        fixture.check(small, TOLERANCE, next_one)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,18 @@
 """The product's cases, with smaller stand-ins for those that a simulator would take minutes over."""
 
+from contextlib import nullcontext
+from unittest import mock
+
+from clinfer.compiler.passes import winograd
 from clinfer.diagnosis import cases
 from clinfer.diagnosis.cases import attention, coarse_product, conv, decoding, matmul, quantized
 from clinfer.graph import compose
+
+
+def thresholds_for(name):
+    """Lowers those that a small case would not reach."""
+    lowered = mock.patch.multiple(winograd, FEWEST_CHANNELS=1, SMALLEST_SIDE=1)
+    return lowered if name == "conv_winograd" else nullcontext()
 
 
 def _residual_block(b):
@@ -22,6 +32,7 @@ SMALL = cases.CASES | {
     "conv_pointwise": conv((1, 3, 3, 24), (1, 1), 70),
     "conv_deep": conv((1, 2, 3, 40), (3, 3), 6),
     "conv_winograd": conv((1, 5, 7, 6), (3, 3), 5, pads=[(1, 0), (2, 1)]),
+    "conv_few_filters": conv((1, 2, 35, 2), (2, 3), 3),
     "conv_3d": conv((1, 3, 4, 5, 2), (2, 3, 3), 5, stride=2),
     "conv_grouped": conv((2, 4, 3, 9), (3, 2), 15, groups=3),
     "conv_dilated": conv((1, 6, 7, 4), (3, 3), 8, dilation=3, pads=[(3, 1), (0, 5)]),
@@ -48,6 +59,7 @@ SMALL = cases.CASES | {
 
 SWEPT = (
     "conv_3x3",
+    "conv_winograd",
     "matmul_odd",
     "matmul_batched",
     "packed_coarse_rows",

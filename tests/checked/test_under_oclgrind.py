@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from checked.small_cases import SMALL, SWEPT
+from checked.small_cases import SMALL, SWEPT, thresholds_for
 from core.harness import TARGETS, computations
 
 from clinfer.diagnosis.cases import CASES, REPRESENTATIVE
@@ -41,7 +41,11 @@ def reached_by(cases):
 
 
 def test_the_simulated_cases_reach_every_template():
-    assert reached_by(SMALL[name] for name in SWEPT) == templates() - ONLY_ON_NVIDIA
+    reached = set()
+    for name in SWEPT:
+        with thresholds_for(name):
+            reached |= reached_by([SMALL[name]])
+    assert reached == templates() - ONLY_ON_NVIDIA
 
 
 def test_the_selftest_reaches_every_template():

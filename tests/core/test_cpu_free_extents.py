@@ -149,7 +149,19 @@ def test_winograd_on_pictures_of_any_size(context_on):
         )
 
     scheduled = check(context_on, sized, [(n, (4, 1, 13, 7, 2)[n % 5]) for n in LENGTHS[:20]])
-    assert any("resample" in each.code.name for each in scheduled)
+    assert any(each.schedule.name == "tile-transform" for each in scheduled)
+
+
+@pytest.mark.parametrize(("window", "filters"), [((3, 3), 1), ((7,), 1), ((1, 4), 3)])
+def test_few_filters_on_lines_of_any_length(context_on, window, filters):
+    def sized(extent):
+        shape, ones = (2, *[3] * (len(window) - 1), extent(), 5), [1] * len(window)
+        pads = [(size // 2, size - 1 - size // 2) for size in window]
+        return lambda b: b.conv(b.floats(*shape), b.weights(*window, 5, filters), ones, ones, pads)
+
+    scheduled = check(context_on, sized, [(n,) for n in (200, *LENGTHS[:20])])
+    packed = [panels.columns for each in scheduled for panels in each.code.packings.values()]
+    assert max(packed) > filters or Fixture(context_on("cpu"), Configuration("cpu")).target.lanes < 2 * filters
 
 
 @pytest.mark.parametrize("seed", SEEDS[:2])

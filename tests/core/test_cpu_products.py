@@ -145,3 +145,39 @@ def test_depthwise_sums_of_bytes(context_on, older):
     if older and fixture.target.pair_product:
         fixture.target = dataclasses.replace(fixture.target, lanes=8, pair_product="vpmaddwd", asks_for_avx512=False)
     assert any(fixture.target.pair_product in each.code.source for each in fixture.check(case).scheduled.values())
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+def test_winograd_with_any_padding_and_a_residual(context_on, seed):
+    chance = np.random.default_rng(seed)
+
+    def layer(b):
+        (height, width), (channels, filters) = chance.integers(14, 23, 2).tolist(), chance.integers(32, 50, 2).tolist()
+        x, pads = b.floats(seed % 2 + 1, height, width, channels), chance.integers(0, 4, (2, 2)).tolist()
+        y = b.conv(b.mul(x, b.weights(channels)), b.weights(3, 3, channels, filters), (1, 1), (1, 1), pads)
+        return b.add(y, b.floats(*y.shape))
+
+    fixture = Fixture(context_on("cpu"), Configuration("cpu"))
+    plan = fixture.check(lambda b: [layer(b), layer(b)], 1e-4, wandering(seed, 2) if seed % 2 else None)
+    assert sum(each.schedule.name == "tile-transform" for each in plan.scheduled.values()) == 4
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(29, 7), (64, 48), (101, 75)])
+def test_short_sums_are_finished_in_registers(context_on, rows, columns):
+    def case(b):
+        y = b.add(b.matmul(b.floats(rows, 24), b.weights(24, columns)), b.weights(columns))
+        return b.apply("max", b.add(y, b.floats(rows, columns)), 0)
+
+    fixture = Fixture(context_on("cpu"), Configuration("cpu"))
+    (only,) = fixture.check(case, choose=wandering(rows, 2)).scheduled.values()
+    assert ("held[" in only.code.body) == (fixture.target.lanes >= 8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_tiles_are_transformed_as_numpy_does_it(context_on, dtype):
+    def case(b):
+        matrices = ((1, 0, -2), (0, 3, 1)), ((2, 1), (-1, 1), (0, 1))
+        x = b.feed(b.random.integers(-99, 99, (2, 7, 9, 21)), dtype)
+        return b.node("transform_tiles", [x], matrices=matrices, stride=2, before=(1, 2), size=(9, 17))
+
+    Fixture(context_on("cpu"), Configuration("cpu")).check(case)

@@ -19,6 +19,7 @@ from clinfer.compiler.passes.bfloat_weights import bfloat_weights
 from clinfer.compiler.passes.caches import CacheUse
 from clinfer.compiler.passes.control_copies import copy_for_control
 from clinfer.compiler.passes.expand_weights import expand_weights
+from clinfer.compiler.passes.few_filters import group_pixels
 from clinfer.compiler.passes.fixed_point import round_once, shorten_sums
 from clinfer.compiler.passes.groups import widen_groups
 from clinfer.compiler.passes.integer_products import use_integer_products
@@ -93,6 +94,8 @@ def lowered(graph: Graph, options: Options, target: Target, verdict: Verdict = o
     )
     if target.cpu and across_layers and not (target.byte_product or target.byte_dots):
         graph = use_integer_winograd(graph, verdict)
+    if target.cpu and across_layers:
+        graph = group_pixels(graph, target.lanes)
     graph = widen_groups(graph, target, options.half)
     graph = move_zero_points(graph, target.left_bytes)
     if target.warp_groups and across_layers:

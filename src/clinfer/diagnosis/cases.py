@@ -134,6 +134,7 @@ PRODUCTS: dict[str, Case] = {
     "conv_int8_strided": quantized((1, 7, 15, 4), (3, 3, 4, 9), stride=2, dilation=2),
     "conv_int8_pointwise": quantized((1, 3, 5, 14), (1, 1, 14, 17)),
     "conv_winograd": conv((2, 13, 18, 36), (3, 3), 33, pads=[(1, 0), (2, 1)]),
+    "conv_few_filters": conv((2, 5, 67, 6), (3, 3), 1, pads=[(1, 0), (2, 1)]),
     "conv_channels_first": _channels_first,
     "conv_transposed": _transposed_conv,
     "residual_block": _residual_block,
@@ -347,7 +348,7 @@ CASES: dict[str, Case] = {**PRODUCTS, **PACKED, **WINDOWS, **ATTENTIONS, **REDUC
 _REPRESENTATIVE = (
     "conv_3x3 conv_grouped conv_deep matmul_odd matmul_batched depthwise_3x3 max_pool attention_odd "
     "packed_gate attention_key_mask attention_one_query layer_norm sum_of_columns scatter_sum concat_uneven "
-    "frame_letterbox"
+    "frame_letterbox conv_winograd"
 )
 REPRESENTATIVE = {name: CASES[name] for name in _REPRESENTATIVE.split()}
 """Between them, these reach every template."""

@@ -26,6 +26,7 @@ from clinfer.kernels.templates.strips import Strips, suits_strips
 from clinfer.kernels.templates.tensor_attention import TensorAttention
 from clinfer.kernels.templates.tensor_core import TensorCore
 from clinfer.kernels.templates.tensor_row import TensorRow, suits_tensor_row
+from clinfer.kernels.templates.tile_transform import TileTransform
 from clinfer.kernels.templates.tiled import Tiled
 from clinfer.kernels.templates.tiled_attention import TiledAttention
 from clinfer.kernels.templates.warp_group import warp_group_template
@@ -55,6 +56,7 @@ _OTHERS: dict[str, type[Schedule]] = {
     "scatter": Line,
     "put": Line,
     "fit_frame": Frame,
+    "transform_tiles": TileTransform,
 }
 
 

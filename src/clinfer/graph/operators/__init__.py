@@ -15,6 +15,7 @@ from clinfer.graph.operators import (
     line,
     movement,
     reduction,
+    tiles,
 )
 from clinfer.graph.operators.base import Kind, Operator
 from clinfer.graph.tensor import Array, DType
@@ -26,6 +27,7 @@ OPERATORS: dict[str, Operator] = {
     **movement.OPERATORS,
     **reduction.OPERATORS,
     **contraction.OPERATORS,
+    **tiles.OPERATORS,
     **attention.OPERATORS,
     **line.OPERATORS,
     **cache.OPERATORS,
