@@ -22,10 +22,15 @@ def _tiles(computation: Computation) -> tuple[Size, Size, Size]:
 
 
 def _weighted(factors: Sequence[int], terms: Sequence[Value]) -> Value:
-    """Those with a factor of 1 come first, so that each of the others takes one multiply-add."""
-    pairs = sorted(zip(factors, terms, strict=True), key=lambda pair: pair[0] != 1)
-    products = (str(x) if factor == 1 else f"{x} * {literal(factor, x.scalar)}" for factor, x in pairs if factor)
-    return terms[0]._replace(text=" + ".join(products))
+    """Terms whose factors are of one size are summed first. That rounds less, and rows share such sums."""
+    parts = []
+    for size in sorted({*map(abs, factors)} - {0}):
+        alike = sorted((factor < 0, x.text) for factor, x in zip(factors, terms, strict=True) if abs(factor) == size)
+        is_negative = alike[0][0]
+        total = alike[0][1] + "".join(f" {'+' if sign == is_negative else '-'} {x}" for sign, x in alike[1:])
+        factor = -size if is_negative else size
+        parts.append(f"({total})" if factor == 1 else f"({total}) * {literal(factor, terms[0].scalar)}")
+    return terms[0]._replace(text=" + ".join(parts))
 
 
 @dataclass(frozen=True)
