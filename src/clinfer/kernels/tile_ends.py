@@ -35,7 +35,9 @@ class TileEnd:
         if not self.held:
             self._kernel.share(scalar, "sums", room)
             return f"__local {scalar}* const tile = {place};"
-        return f"{vector_type(scalar, lanes)} held[{rows * vectors}];\n{scalar}* const tile = ({scalar}*)held;"
+        return f"""
+            {vector_type(scalar, lanes)} held[{rows * vectors}];
+            __private {scalar}* const tile = (__private {scalar}*)held;"""
 
     def rows(self, name: str, first: str, start: str, end: str, place: Callable[[Index], Position]) -> str:
         """Finishes the rows from `start` to `end` of a tile that begins at `first`, each under a `name`.
