@@ -3,7 +3,7 @@
 #include "pace.h"
 
 int main(int count, char **arguments) {
-    pace p = {.cores = 4, .due = 1e9};
+    rhythm p = {.cores = 4, .due = 1e9};
     double a, b;
     (void)seconds_now;
     printf("%d\n", usable_cores(4096));

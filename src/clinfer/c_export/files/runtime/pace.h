@@ -20,7 +20,7 @@ typedef struct {
     double seconds;      /* that it took, or 0 if the next has another shape */
     bool follows;        /* whether this run came soon after the last */
     double due, ran, waited;
-} pace;
+} rhythm;
 
 static double seconds_now(void) {
     struct timespec now = {0, 0};
@@ -53,7 +53,7 @@ static int usable_cores(int cores) {
 }
 
 /* Takes the seconds that the calling thread has run so far, and those that it has waited for a core. */
-static void judge_load(pace *p, double ran, double waited) {
+static void judge_load(rhythm *p, double ran, double waited) {
     const double wanted = ran - p->ran + waited - p->waited;
     if (p->ran > 0 && wanted >= 0 && wanted < WINDOW / 2) return;
     if (p->ran > 0 && wanted > 0) {
@@ -64,7 +64,7 @@ static void judge_load(pace *p, double ran, double waited) {
     p->waited = waited;
 }
 
-static void begin_pace(pace *p, double now) {
+static void begin_pace(rhythm *p, double now) {
     double nanoseconds[2];
     if (now > p->due) {
         p->due = now + WINDOW;
@@ -76,13 +76,13 @@ static void begin_pace(pace *p, double now) {
 }
 
 /* The threads that this run should have, with the caller's. */
-static int team_size(const pace *p) {
+static int team_size(const rhythm *p) {
     const bool is_worth_it = p->seconds == 0 || p->seconds > (p->follows ? WORTH_SHARING : WORTH_WAKING);
     return is_worth_it ? p->cores >> p->halvings : 1;
 }
 
 /* Tells whether the helpers should stay for another run. */
-static bool end_pace(pace *p, double now) {
+static bool end_pace(rhythm *p, double now) {
     const bool had_helpers = team_size(p) > 1;
     p->ended = now;
     p->seconds = now - p->began;

@@ -155,7 +155,7 @@ typedef struct {
     void *pool;       /* the calling thread's local memory */
     size_t helpers;   /* how many were last called */
     int calls_queued;
-    pace pace;
+    rhythm pace;
 } session;
 
 #if defined(__GNUC__)
