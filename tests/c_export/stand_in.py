@@ -61,6 +61,7 @@ class StandIn(PersistentKernel):
         parts = [
             *dict.fromkeys(function for each in kinds for function in each.code.functions),
             "\n".join(f"#define {name}(axis) {meaning}" for name, meaning in meanings.items()),
+            "#define warp_uniform(x) (x)",
             *functions,
             kernel,
         ]

@@ -23,10 +23,10 @@ class Witness(Predictor):
         while len(list(FOLDER.glob("*.arrived"))) < 2 and time.monotonic() < deadline:
             time.sleep(0.05)
         measured = self.__dict__.setdefault("measured", [])
-        tune = self.session.tuner.tune
-        self.session.tuner.tune = lambda tasks: measured.extend(results := tune(tasks)) or results
+        tune = self.session.tuner._tune
+        self.session.tuner._tune = lambda *arguments: measured.extend(results := tune(*arguments)) or results
         columns = super().__call__(batch)
-        self.session.tuner.tune = tune
+        self.session.tuner._tune = tune
         device = self.session.device
         facts = json.dumps([os.getpid(), device.kind, device.compute_units, len(measured), self.session.tuner.hits])
         return columns | {"actor": np.array([facts] * len(columns["id"]))}

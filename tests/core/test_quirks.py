@@ -65,6 +65,13 @@ def unchecked():
         each._verdicts.update(verdicts)
 
 
+@pytest.fixture
+def known_cpu(context_on, monkeypatch):
+    """A driver that is older than the CPU cannot go without its quirk. Once it has the CPU's name, it needs no more."""
+    context_on("cpu")
+    monkeypatch.setattr(pocl_cpu, "is_unknown", lambda handle: False)
+
+
 def logged_on(caplog):
     return set(re.findall(r"the quirk (\S+) is on", caplog.text))
 
@@ -81,6 +88,7 @@ def test_each_quirk_passes_its_check_once_and_is_logged(context, unchecked, buil
 
 
 @pytest.mark.parametrize("route", ["session", "context", "pickled session", "pickled context", "drop-in"])
+@pytest.mark.usefixtures("known_cpu")
 def test_one_option_switches_all_off(context, route, unchecked, built, caplog):
     caplog.set_level(logging.INFO, "clinfer")
     if route == "drop-in":
@@ -97,6 +105,7 @@ def test_one_option_switches_all_off(context, route, unchecked, built, caplog):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.usefixtures("known_cpu")
 def test_a_network_runs_on_the_plain_path(context, precision, built):
     with Context(context.device, quirks=False) as plain:
         fixture = Fixture(plain, Configuration(None, "fused", precision))
@@ -106,6 +115,7 @@ def test_a_network_runs_on_the_plain_path(context, precision, built):
 
 
 @pytest.mark.parametrize("lanes", [8, 16])
+@pytest.mark.usefixtures("known_cpu")
 def test_the_plain_path_keeps_wide_conversions_from_a_narrow_library(context_on, lanes, built):
     with Context(context_on("cpu").device, quirks=False) as plain:
         fixture = Fixture(plain, Configuration("cpu"))
@@ -115,6 +125,7 @@ def test_the_plain_path_keeps_wide_conversions_from_a_narrow_library(context_on,
 
 
 @pytest.mark.parametrize("version", ["1.8", "3.10", "8.0"])
+@pytest.mark.usefixtures("known_cpu")
 def test_an_untried_pocl_gets_no_quirk(context_on, version, caplog):
     caplog.set_level(logging.INFO, "clinfer")
     with Session(MODEL, dataclasses.replace(context_on("cpu").device, driver_version=version)) as session:
@@ -218,6 +229,7 @@ def test_the_commands_list_the_quirks_and_take_the_flag(tmp_path):
     assert report["passed"] and {each["on"] for each in report["quirks"]} == {False}
 
 
+@pytest.mark.usefixtures("known_cpu")
 def test_the_flag_reaches_the_session(tmp_path):
     (tmp_path / "model.onnx").write_bytes(MODEL)
     options = ModelOptions(model=str(tmp_path / "model.onnx"), no_quirks=True)

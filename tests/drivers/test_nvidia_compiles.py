@@ -30,6 +30,7 @@ OF_OTHER_FAMILIES = {
     "broadcast",
     "matrix",
     "blocked",
+    "tile-transform",
     "blocked-attention",
     "direct",
     "direct-attention",
