@@ -184,7 +184,7 @@ def test_a_token_over_its_cache(fixture, name):
 @pytest.fixture
 def stand_in(chip, capfd, tally):
     with Context("oclgrind", cache=None) as context:
-        half = chip not in ("blocks", "unsigned")
+        half = chip not in ("blocks", "unsigned", "shuffles")
         fixture = StandInFixture(context, Configuration("desktop", "fused", "fp16" if half else "fp32"), chip)
         yield fixture
     tally += fixture.launched

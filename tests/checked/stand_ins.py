@@ -11,7 +11,7 @@ import numpy as np
 from checked.exact import ExactFixture
 from checked.small_cases import SMALL
 
-from clinfer.diagnosis.cases import conv, matmul, packed_product, quantized
+from clinfer.diagnosis.cases import attention, conv, matmul, packed_product, quantized
 from clinfer.targets.instructions import with_instructions
 
 _XMX = "cl_intel_subgroup_matrix_multiply_accumulate cl_intel_subgroup_local_block_io"
@@ -51,6 +51,16 @@ __attribute__((overloadable)) float passed(__local uint* x, float a, int l) { re
 __attribute__((overloadable)) uint passed(__local uint* x, uint a, int l) { return from(x, a, l); }
 __attribute__((overloadable)) int passed(__local uint* x, int a, int l) { return from(x, a, l); }
 #define sub_group_broadcast(mine, lane) passed(exchange, mine, lane)
+"""
+# As on a GPU, all must come to a shuffle. Oclgrind reports those that do not.
+_SHUFFLES = """
+int exchanged(__local uint* exchange, int mine, int bits) {
+    exchange[get_local_id(0)] = mine;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int theirs = exchange[get_local_id(0) ^ bits];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return theirs;
+}
 """
 _COMMON = """
 // Oclgrind's check for uninitialised values cannot follow a vector that is made of two.
@@ -125,6 +135,7 @@ CHIPS = {
     ),
     "dots": Chip("gfx1030", "", ""),
     "unsigned": Chip("Adreno", "cl_qcom_dot_product8", ""),
+    "shuffles": Chip("Adreno", "", _SHUFFLES),
     "blocks": Chip(
         "Intel", _BLOCKS, _BROADCAST + _BLOCK_READ.format(name="intel_sub_group_block_read8", kind="uint", lanes=16)
     ),
@@ -147,13 +158,16 @@ STOOD_IN = {
     "halves-packed": ("dots", HALVED["packed"], "dot_halves"),
     "bytes": ("unsigned", SMALL["conv_int32"], "dot_bytes"),
     "blocks-bytes": ("blocks", quantized((1, 2, 3, 8), (3, 3, 8, 17)), "read_block"),
-    **{name: ("unsigned", SMALL[name], "shuffle_span") for name in ("softmax", "packed_gate", "attention_one_query")},
+    **{name: ("shuffles", SMALL[name], "shuffled_word") for name in ("softmax", "packed_gate", "attention_one_query")},
+    "one_key": ("shuffles", attention((1,), 1, 1, 128), "shuffled_word"),
+    "masked_keys": ("shuffles", attention((1,), 11, 70, 8, mask=(1, 11, 70)), "shuffled_word"),
+    "few_slices": ("shuffles", packed_product((1, 32), 24), "shuffled_word"),
 }
 """A chip, a case, and the function that it must reach."""
 SWEPT_BY_STAND_INS = {"xmx8": matmul((3, 18), (18, 9), fed=True), "blocks": matmul((3, 18), (18, 17))}
 
 SUB_GROUPS_OF_ONE = "int shuffle_span(void) { return 1; }\nint shuffled_word(int mine, int bits) { return mine; }"
-"""Shuffles stand where no barrier may, so only drivers that have sub-groups run them."""
+"""Barriers are slow, so only the chip "shuffles" has larger ones."""
 
 
 def used(compilation, function):
@@ -197,5 +211,8 @@ class StandInFixture(ExactFixture):
     def rewritten(self, source):
         source = re.sub(r"__attribute__\(\(intel_reqd\w+\(\d+\)\)\)|\bas_half\d+|//.*", "", source)
         source = source.replace("(uint8)(*", "joined(*")
+        if self._chip.functions is _SHUFFLES:
+            source = source.replace("(void) { return 1; }", "(void) { return 4; }")
+            source = source.replace("shuffled_word(as_int(", "exchanged(exchange, as_int(")
         source = source.replace("\n) {\n", "\n) {\n__local uint exchange[64 * 16] __attribute__((aligned(32)));\n")
         return _COMMON + self._chip.functions + super().rewritten(source)

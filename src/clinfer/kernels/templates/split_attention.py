@@ -244,8 +244,10 @@ class _SplitKernel:
         query = scope.load(_local("queries"), self.row * _in_fours(heads.depth) + feature)
         terms = (f"{query}.s{at} * keys[turn].s{at}" for at in range(lanes)) if lanes > 1 else [f"{query} * keys[turn]"]
         self.kernel.share("float", "products", heads.queries * self.items)
+        # A shuffle needs all of its sub-group, so those beyond the last key then repeat it.
+        is_wanted = 1 if self.shuffles and self.team > 1 else f"{self.first + self.column} < {heads.keys}"
         return f"""
-            if ({self.first + self.column} < {heads.keys}) {{
+            if ({is_wanted}) {{
                 {replacing * heads.has_new_entries}
                 {self.each_row} {{
                     float sum = 0.0f;

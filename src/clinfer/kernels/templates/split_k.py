@@ -254,8 +254,8 @@ class _Writer:
         shuffles = (combine_in_reach(self.kernel.target, each, "sum", *self._neighbouring_slices) for each in totals)
         self.kernel.share("float", "sums", len(held), schedule.slices * schedule.across, lanes=unpacker.lanes)
         return f"""
+            {kind} {", ".join(f"total{which} = 0" for which in self.matrices)};
             if (place < {schedule.across}) {{
-                {kind} {", ".join(f"total{which} = 0" for which in self.matrices)};
                 #pragma unroll 1
                 for (int lap = 0; lap < {laps if self.kernel.target.fast_local_memory else hidden(laps)}; lap++) {{
                     {unrolled("slot", ahead)} {{
@@ -268,7 +268,9 @@ class _Writer:
                         }}
                     }}
                 }}
-                {"".join(shuffles)}
+            }}
+            {"".join(shuffles)}
+            if (place < {schedule.across}) {{
                 {" ".join(deposits)}
             }}
             {BARRIER}"""
