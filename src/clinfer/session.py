@@ -427,11 +427,14 @@ class Session:
                 outputs[info.name] = value if info.name in fresh else _copied(self._context, value, allocate)
             if advances and model.variables:
                 variables.commit(values, fresh, self._on_host)
-            latest = self._engine.runner.latest(entry.start)
-            if latest is not self._latest or given is None:
-                self._latest, self._rerun = latest, None
-            elif latest and self._rerun is None and Rerun.suits(entry, latest[0], given, values):
+            earlier, self._rerun, before = self._rerun, None, self._latest
+            self._latest = latest = self._engine.runner.latest(entry.start)
+            # A state whose shape changes would never take the short way.
+            may_recur = latest is before or not model.variables
+            if latest and given is not None and may_recur and Rerun.suits(entry, latest[0], given, values):
                 self._rerun = Rerun(entry, entry is self._default, *latest, given, self._state)
+                if earlier:
+                    self._rerun.take_over(earlier, self._engine.runner.executors(entry.start))
             return outputs
 
     def _open_engine(self) -> Engine:

@@ -146,3 +146,25 @@ def test_a_chain_goes_without_its_buffers_only_while_nothing_else_uses_the_devic
             wanted = functools.reduce(lambda y, each: np.tanh(y @ each), weights, x)
             assert_close(session.run({"t0": x})["t6"], wanted, 1e-4)
     assert [counts[0] - each for each in counts[-4:]] == [6, 0, 6, 6]
+
+
+@pytest.mark.gpu
+def test_size_classes_that_take_turns_go_without_their_buffers(context_on, monkeypatch):
+    if not FIXED_ADDRESSES.is_on(context_on("gpu")):
+        pytest.skip("this GPU has no chains")
+    m, counts, run = OnnxBuilder(), [], Queue.run
+    x = m.feed(m.normal(2, 64), ("batch", 64), "x")
+    for _ in range(6):
+        x = m.node("Tanh", m.node("MatMul", x, m.normal(64, 64) / 8))
+    model, random = m.model(x), np.random.default_rng(0)
+
+    def watched(queue, launches, *arguments):
+        counts.extend(len(launch.kernel._memory) for launch in launches)
+        run(queue, launches, *arguments)
+
+    with Session(model, "gpu") as session:
+        monkeypatch.setattr(Queue, "run", watched)
+        for batch in (64, 8, 1, *[1, 60, 7] * 3, 33, 1, 2, 64, 5):
+            feeds = {"x": random.standard_normal((batch, 64), np.float32)}
+            assert_close(session.run(feeds)[x], oracle(model)(feeds)[x], 1e-4)
+    assert [counts[2] - each for each in counts[-5:]] == [6] * 5

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 from core.harness import Configuration, GraphBuilder, assert_close, computations
+from core.test_folded_norms import FOLDED, layer_norm, stored
 from floors import H100
 
 from clinfer.compiler.passes.masks import without_repeats
@@ -38,6 +39,10 @@ def tower(b):
     return x
 
 
+def normalised(*rows):
+    return lambda b: b.matmul(layer_norm(b, stored(b, b.floats(*rows, 136))), b.weights(136, 72))
+
+
 PRODUCTS = {
     "many_tiles": matmul((5000, 328), (328, 776)),
     "odd_columns": matmul((131, 72), (72, 37)),
@@ -59,6 +64,7 @@ PRODUCTS = {
     "bytes": quantized((300, 400), (400, 200)),
     "bytes_3x3": quantized((2, 19, 23, 96), (3, 3, 96, 72)),
     "bytes_strided": quantized((2, 19, 23, 16), (3, 3, 16, 8), stride=2),
+    **FOLDED,
 }
 ATTENTIONS = {
     "long": attention((2, 3), 333, 515, 64),
@@ -71,6 +77,7 @@ ATTENTIONS = {
 FREE = {
     "conv": lambda n: conv((n(), n(), n(), 32), (3, 3), 40),
     "matmul": lambda n: matmul((n(), n(), 136), (136, 72)),
+    "norm": lambda n: normalised(n(), n()),
     "attention": lambda n: attention((n(), 2), n(), n(), 32),
 }
 SINGLE = "many_tiles odd_columns short_sum batched_weights residual scaled_channels tower"

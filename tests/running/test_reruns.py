@@ -1,4 +1,4 @@
-"""After two like runs a session takes a shorter way, which must notice all that the long one does."""
+"""For a run that is like the last, a session takes a shorter way, which must notice all that the long one does."""
 
 import numpy as np
 import pytest
@@ -51,6 +51,33 @@ def test_bad_inputs_are_still_refused(context):
                 warmed(session, m.feeds).run(bad)
     with pytest.raises(ClosedError):
         session.run(m.feeds)
+
+
+def test_other_shapes_take_the_short_way_through_every_size_class(context, monkeypatch):
+    random, total = np.random.default_rng(0), np.ones((1, 4), "f4")
+    with Session(DOUBLED, context, dims={"n": (1, 90)}) as session:
+        for rows in (1, 5, 40, 80):
+            session.run({"x": np.ones((rows, 4), "f4"), "total": total})
+        monkeypatch.setattr(session, "_run", None)
+        for rows in random.integers(1, 91, 60):
+            x = random.standard_normal((rows, 4), np.float32)
+            np.testing.assert_array_equal(session.run({"x": x, "total": total})["less"], x - 1)
+        for shape, complaint in (
+            ((91, 4), "from 1 to 90"),
+            ((0, 4), "from 1 to 90"),
+            ((5, 3), "must be"),
+            ((4,), "must"),
+        ):
+            with pytest.raises(InputError, match=complaint):
+                session.run({"x": np.ones(shape, "f4"), "total": total})
+
+
+def test_an_input_that_nothing_reads_is_still_checked(context):
+    head = '<ir_version: 10, opset_import: ["": 20]> unread (float[n] x, float[2] other) => (float[n] y)'
+    with Session(parser.parse_model(head + " { y = Neg(x) }").SerializeToString(), context) as session:
+        warmed(session, {"x": np.ones(3, "f4"), "other": np.ones(2, "f4")})
+        with pytest.raises(InputError, match="'other' must be"):
+            session.run({"x": np.ones(3, "f4"), "other": np.ones(5, "f4")})
 
 
 def test_the_state_moves_on_and_can_be_replaced(context):

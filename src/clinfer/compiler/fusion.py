@@ -7,7 +7,7 @@ the store. Or it is inlined: an expression that is computed again in the loads o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from clinfer.compiler.passes.forwarding import forwarding_views
@@ -126,12 +126,19 @@ def _buffers(inputs: Iterable[Tensor]) -> int:
 
 
 def fuse(
-    graph: Graph, refusal: Callable[[Tensor], str | None], across_layers: bool, target: Target | None = None
+    graph: Graph,
+    refusal: Callable[[Tensor], str | None],
+    across_layers: bool,
+    target: Target | None = None,
+    row_sums: Iterable[Tensor] = (),
 ) -> list[Group]:
-    """The groups, in the order in which they run. Without a target, only what suits every one is fused."""
+    """The groups, in the order in which they run. Without a target, only what suits every one is fused.
+
+    `row_sums` are the nodes that products work out from their own left operands.
+    """
     rows = plan_rows(graph, refusal) if across_layers and target and target.row_product else RowFusion()
     repeated = repeated_nodes(graph, target, refusal) if across_layers and target else set()
-    return _Fusion(graph, across_layers, target).run(refusal, rows, repeated)
+    return _Fusion(graph, across_layers, target).run(refusal, rows, repeated.union(row_sums))
 
 
 def writes_in_place(target: Target, across_layers: bool) -> bool:
@@ -153,6 +160,8 @@ class _Fusion:
         self.results = {stored(tensor) for tensor in graph.outputs.values()}
         self.masks = mask_expressions(graph)
         self.forwarding = forwarding_views(graph)
+        self.repeated: set[Tensor] = set()
+        """The nodes that are inlined whatever they cost."""
         self.owner: dict[Tensor, Group] = {}
         self.turn: dict[Group, int] = {}
         self.clock = 0
@@ -160,7 +169,8 @@ class _Fusion:
         self.cost: dict[Tensor, int] = {}
         """Of the inlined nodes."""
 
-    def run(self, refusal: Callable[[Tensor], str | None], rows: RowFusion, repeated: Container[Tensor]) -> list[Group]:
+    def run(self, refusal: Callable[[Tensor], str | None], rows: RowFusion, repeated: set[Tensor]) -> list[Group]:
+        self.repeated = repeated
         for node in self.graph.nodes:
             if not node.inputs:
                 continue
@@ -388,6 +398,8 @@ class _Fusion:
     def _joins_window(self, group: Group, node: Tensor, inside: list[Tensor]) -> bool:
         """A window takes one product, or one reduction of its lines."""
         if not (self.across_layers and self.target and _combines(node) and is_window(group.anchor)):
+            return False
+        if node.op == "matmul" and not self.repeated.isdisjoint(self.consumers[inside[0]]):  # It has a norm's sums.
             return False
         is_first = not any(_combines(each) and each is not group.anchor for each in group.members)
         at_hand = all(each.shape == group.anchor.shape for each in inside)

@@ -16,6 +16,7 @@ from clinfer.compiler.in_place import write_in_place
 from clinfer.compiler.options import Options
 from clinfer.compiler.passes import optimise
 from clinfer.compiler.passes.bfloat_weights import bfloat_weights
+from clinfer.compiler.passes.byte_tails import shorten_byte_tails
 from clinfer.compiler.passes.caches import CacheUse
 from clinfer.compiler.passes.control_copies import copy_for_control
 from clinfer.compiler.passes.expand_weights import expand_weights
@@ -25,6 +26,7 @@ from clinfer.compiler.passes.groups import widen_groups
 from clinfer.compiler.passes.integer_products import use_integer_products
 from clinfer.compiler.passes.narrow_operands import extremes, narrow_operands
 from clinfer.compiler.passes.narrow_weights import narrow_weights
+from clinfer.compiler.passes.norms import fold_norms
 from clinfer.compiler.passes.precision import beyond_half, fits_half, halvable
 from clinfer.compiler.passes.requantization import cheapen_requantization
 from clinfer.compiler.passes.rewrite import Verdict
@@ -38,6 +40,7 @@ from clinfer.compiler.support import refusal
 from clinfer.graph import DType, Graph, Tensor
 from clinfer.graph.operators.control import bodies_of
 from clinfer.kernels import Target
+from clinfer.kernels.rings import has_rings
 
 HALF: DType = np.dtype(np.float16)
 
@@ -100,6 +103,8 @@ def lowered(graph: Graph, options: Options, target: Target, verdict: Verdict = o
     graph = move_zero_points(graph, target.left_bytes)
     if target.warp_groups and across_layers:
         graph = regroup_stems(graph, options.half)
+    if target.approximations and across_layers:
+        graph = shorten_byte_tails(graph)
     return split_weights(graph, min(target.max_weights, target.max_allocation))
 
 
@@ -116,12 +121,15 @@ def partition(
     across_layers = options.backends.device == "fused"
     graph = graph if target.longs else split_longs(graph)
     refuses = partial(refusal, doubles=target.doubles, max_allocation=target.max_allocation, longs=target.longs)
-    groups = fuse(graph, refuses, across_layers, target)
+    row_sums: set[Tensor] = set()
+    if options.half and across_layers and has_rings(target):
+        edges = {*graph.inputs.values(), *map(stored, graph.outputs.values())}
+        graph, row_sums = fold_norms(graph, _halves(graph, options, target, verdict)[0] - edges)
+    groups = fuse(graph, refuses, across_layers, target, row_sums)
     exact = narrow_weights(graph, target, verdict) if target.cpu and not options.half else {}
     narrowed = exact | (bfloat_weights(graph, options.keep_fp32) if options.bfloat16 else {})
-    large = beyond_half(graph, partial(verdict, fits_half), not target.cpu) if options.half else set()
-    if options.half:
-        narrowed |= dict.fromkeys(halvable(graph, options.keep_fp32, large, target.matrix_instructions), HALF)
+    halves, large = _halves(graph, options, target, verdict) if options.half else (set(), set())
+    narrowed |= dict.fromkeys(halves, HALF)
     narrowed |= narrow_operands(graph, partial(verdict, extremes), target)
     elsewhere = (tensor for group in groups if not group.is_kernel for tensor in (*group.inputs, *group.members))
     for tensor in elsewhere:
@@ -145,6 +153,12 @@ def partition(
                 for body in bodies_of(group.anchor)
             )
     return Partition(graph, groups, kernels, bodies, narrowed, caches, exact)
+
+
+def _halves(graph: Graph, options: Options, target: Target, verdict: Verdict) -> tuple[set[Tensor], set[Tensor]]:
+    """The tensors that may be stored in half precision, and those that are too large for it."""
+    large = beyond_half(graph, partial(verdict, fits_half), not target.cpu)
+    return halvable(graph, options.keep_fp32, large, target.matrix_instructions), large
 
 
 def _halved_caches(

@@ -8,6 +8,8 @@ from clinfer.compiler.describe import Fused
 from clinfer.graph.dims import dims_in, formula, typical
 from clinfer.graph.packed import BFLOAT16
 from clinfer.kernels import Computation, KernelCode, Schedule, Target, generate, template_for
+from clinfer.kernels.row_sums import row_sums_in
+from clinfer.kernels.templates.warp_group import WarpGroup
 from clinfer.kernels.templates.window import Window
 
 StoredSchedule = Callable[[str, Callable[[str], object]], str | None]
@@ -39,6 +41,7 @@ def tuning_key(computation: Computation, target: Target) -> str:
     parts += ["bfloat16"] * any(
         x.op == "weights" and (x.attr("stored"), x.dtype) == (BFLOAT16, "float32") for x in computation.operands
     )
+    parts += ["normalised"] * (template is WarpGroup and bool(row_sums_in(computation)))
     if step.op not in ("conv", "matmul", "pool", "attention"):
         parts += sorted({each.op for each in computation.steps})
     elif template is Window:  # These change how its work is dealt.

@@ -3,7 +3,7 @@
 A work-item with many sums would otherwise wait for memory once for each vector of them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from clinfer.kernels.index import Index, Position
@@ -67,8 +67,13 @@ class EarlyLoads:
         self._loads: dict[str, _Load] = {}
         self._tails: list[tuple[str, list[_Load], int]] = []
 
-    def add(self, conditions: Sequence[str], position: Position, total: Value) -> None:
+    def add(
+        self, conditions: Sequence[str], position: Position, total: Value, others: Mapping[int, Value] = {}
+    ) -> None:
+        """`others` are further steps that the template has worked out."""
         scope = _Deferring(self._kernel, total.lanes, self._known, self._loads)
+        for number, value in others.items():
+            scope.define(number, value)
         condition = " && ".join(conditions) or "1"
         # Without a branch around each tail, the compiler can overlap them. Moved results have branches of their own.
         if not any("moves" in dict(step.attrs) for step in scope.steps):

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.product import Product
+from clinfer.kernels.row_sums import row_sums_in
 from clinfer.kernels.sizes import is_fixed, typical
 from clinfer.kernels.values import BYTES
 
@@ -42,6 +43,8 @@ class Problem(NamedTuple):
     """The tensors of the result's size that the tail reads."""
     is_free: bool = False
     """Whether the rows follow a free dimension."""
+    sums_rows: bool = False
+    """Whether it also sums the left operand's rows, for a norm."""
 
     @classmethod
     def of(cls, computation: Computation, stored: str) -> "Problem":
@@ -68,6 +71,7 @@ class Problem(NamedTuple):
             element,
             addends,
             not is_fixed(product.rows),
+            bool(row_sums_in(computation)),
         )
 
     def averaged(self, cycles: Callable[[_Choice, "Problem"], float]) -> Callable[[_Choice], float]:

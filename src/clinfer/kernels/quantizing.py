@@ -54,7 +54,7 @@ def quantized(scope: Scope, x: Value, step: Step) -> Value:
         return scope.named(arithmetic.apply(op, (value, literal(number, value.scalar)), target, True))
 
     if target.approximations and x.lanes % 4 == 0:
-        x, limits = with_number("add", x, zero), np.iinfo(step.dtype)
+        x, limits = with_number("add", x, zero) if zero else scope.named(x), np.iinfo(step.dtype)
         x = with_number("max", x, low) if low > limits.min else x
         x = with_number("min", x, high) if high < limits.max else x
         words = (f"packed_{scalar}s({x}.s{''.join(f'{at + n:x}' for n in range(4))})" for at in range(0, x.lanes, 4))

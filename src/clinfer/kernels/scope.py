@@ -175,6 +175,8 @@ class Scope:
             return self.load(words, flatten(position, step.shape) * 2 + step.attr("index"))
         if step.op == "packed":
             return self._unpacked(number, step, position).converted(scalar)
+        if step.op == "reduce":
+            return self._row_sum(step, position)
         if step.op in MOVEMENTS:
             moved = MOVEMENTS[step.op](self, step, position)
             if moved is not None:
@@ -210,6 +212,15 @@ class Scope:
         order = -1 if step.attr("transposed") else 1
         k, column = reshaped(position, step.shape, (layout.format.depth, layout.format.columns)[::order])[::order]
         return self.named(layout.read(self, self.writer.input(number), k, column))
+
+    def _row_sum(self, step: Step, position: Position) -> Value:
+        """The slow way, for a template that does not make it itself (`row_sums.py`)."""
+        scope, total, k = self.inner(1), self.writer.fresh_name("v"), self.writer.fresh_name("k")
+        depth = self.steps[step.inputs[0]].shape[-1]
+        term = scope.read(step.inputs[0], (*position[:-1], variable(k, depth)))
+        loop = f"for (int {k} = 0; {k} < {depth}; {k}++) {{\n{scope}\n{total} += {term};\n}}"
+        self.lines += [f"float {total} = 0;", loop]
+        return Value(total, "float")
 
     def _in_fours(self, op: str, operands: list[Value]) -> Value:
         lanes = max(each.lanes for each in operands)

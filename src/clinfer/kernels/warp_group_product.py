@@ -9,6 +9,7 @@ from clinfer.kernels.fed_product import FedProduct
 from clinfer.kernels.hopper import BLOCK, PART, Wgmma, descriptor, pinned
 from clinfer.kernels.index import LANE, ZERO, Index, Position, variable
 from clinfer.kernels.loops import unrolled
+from clinfer.kernels.row_sums import RowSums
 from clinfer.kernels.sizes import widest
 from clinfer.kernels.values import Value, vector_type
 from clinfer.kernels.writer import KernelCode
@@ -33,6 +34,8 @@ class WarpGroupProduct(FedProduct):
 
     def write_blocks(self, blocks: Blocks) -> KernelCode:
         self.blocks = blocks
+        row = f"(below * {blocks.rows} + i) * {BLOCK} + warp * 16"
+        self.row_sums = RowSums(self.kernel.computation, self.left, blocks.rows, row)
         self.lanes = widest(self.product.columns, math.gcd(blocks.width // 4, 8))
         run, taps = (self.product.run, self.right.slabs) if self.patch else (self.product.depth, 1)
         return self.write(together=self.slab, run=run, taps=taps, lanes=max(self.lanes, 2))
@@ -56,7 +59,8 @@ class WarpGroupProduct(FedProduct):
             row += f" + slab * {self.left.rows}"
         a = descriptor("left", f"({row}) * {depth} + part * {PART}", depth, pitch * depth)
         b = descriptor("right", f"slab * {right.slab_bytes} + part * {PART}", depth)
-        loads, stores = self._tails().write(FREE_REGISTERS - blocks.rows * count)
+        held = self.row_sums.registers
+        loads, stores = self._tails().write(FREE_REGISTERS - blocks.rows * count - held, later=held * 3 // 4)
         pins = f"{unrolled('i', blocks.rows)} {{\n{pinned('sums[i]', count, scalar)}\n}}"
         return f"""
             const uint below = (uint)own / {blocks.across}, beside = (uint)own % {blocks.across};
@@ -65,6 +69,7 @@ class WarpGroupProduct(FedProduct):
             {loads}
             {scalar} sums[{blocks.rows}][{count}] = {{0}};
             {pins}
+            {self.row_sums.opening()}
             uint last = 0;
             #pragma unroll 1
             for (int step = 0; step < {self.steps}; step++) {{
@@ -83,9 +88,11 @@ class WarpGroupProduct(FedProduct):
                 wgmma_commit();
                 wgmma_wait_for_older();
                 if (step) {ring.emptied("last")}
+                {self.row_sums.adding(f"rings + {ring.offset()}")}
                 last = ring_slot;
                 {ring.advance()}
             }}
+            {self.row_sums.closing()}
             wgmma_wait();
             {pins}
             {ring.emptied("last")}
@@ -128,5 +135,5 @@ class WarpGroupProduct(FedProduct):
                 at = [start // (4 * run) * 2 * run + n // 2 * 4 + 2 * lower + n % 2 for n in range(run)]
                 sums = ", ".join(f"sums[{i}][{each}]" for each in at[start % run :][:lanes])
                 total = Value(f"({vector_type(product.scalar, lanes)})({sums})", product.scalar, lanes)
-                tails.add(in_rows + in_columns, (*place, column), total)
+                tails.add(in_rows + in_columns, (*place, column), total, self.row_sums.values(i, lower))
         return tails

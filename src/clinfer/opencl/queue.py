@@ -224,6 +224,11 @@ class Queue(Resource):
             if status := _enqueue_write(*handles, 0, *place, 0, None, None):
                 loader.check(_enqueue_write, status, f"writing {nbytes:,} bytes")
 
+    def _make_resident(self, memory: Iterable[Resource]) -> None:
+        """Brings all of it to the device at once."""
+        with calls:
+            self._track(cl.enqueue_migrate_mem_objects(self.handle, [each.handle for each in memory]))
+
     def _wait_for_last(self) -> None:
         """As `wait`, for a driver on which a failure fails all that follows.
 

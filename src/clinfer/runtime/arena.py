@@ -42,9 +42,9 @@ class Arena:
                 return True
         return False
 
-    def fit(self, value_of: Callable[[int], int]) -> None:
-        """Makes room for a shape."""
-        needed, old = list(map(value_of, self.formulas)), self._capacity
+    def fit(self, needed: list[int], value_of: Callable[[int], int]) -> None:
+        """Makes room for a shape, at which the `formulas` are what is `needed`."""
+        old = self._capacity
         if self.plan and all(map(int.__le__, needed, old)):
             if self.is_lost:
                 scratch = self._allocate(self.plan)

@@ -93,6 +93,11 @@ class Executor:
     def value(self, size: int) -> int:
         return self._numbers[self._places[size]] if type(size) is Dim else size
 
+    def picker(self, sizes: Iterable[int]) -> Callable[[Numbers], list[int]]:
+        """Gives their values at any shape, in a fraction of the time that `value` takes."""
+        places = [(self._places[size], 0) if type(size) is Dim else (None, size) for size in sizes]
+        return lambda numbers: [fixed if at is None else numbers[at] for at, fixed in places]
+
     def shape(self, operand: Operand | Formulas) -> Shape:
         return tuple(map(self.value, operand.shape))
 
@@ -118,7 +123,10 @@ class Executor:
             self._arrays = {}
 
     def run_again(self, values: Mapping[str, Any], numbers: Numbers) -> dict[str, Any]:
-        """`run`, unwatched, on arrays of the host that are contiguous, aligned and of the right types."""
+        """`run`, unwatched, on arrays of the host that are contiguous, aligned and of the right types.
+
+        Without caches, the results are in the order of the executable's outputs.
+        """
         return self.run(values, numbers, UNWATCHED)
 
     def _execute(self, steps: Iterable[Stretch | Repeat | Branch | Evaluate], turn: int) -> None:

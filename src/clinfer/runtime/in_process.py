@@ -187,7 +187,8 @@ class InProcessExecutor(DeviceExecutor):
         arena, cells = self.arena, self._cells
         is_ready = numbers is self._bound and arena.memory is self._placed and not arena.is_lost
         if not is_ready or len(self._views) + len(self._large) != self._plain_outputs:
-            return self.run(values, numbers, UNWATCHED)
+            results = self.run(values, numbers, UNWATCHED)
+            return {name: results[name] for name in self.executable.outputs}
         _held = [buffer.handle for buffer in arena.memory]
         for name, _, readers in self._pointers:
             address = address_of(values[name])

@@ -19,6 +19,7 @@ from clinfer.opencl.buffer_image import image_over
 from clinfer.opencl.program import Argument
 from clinfer.opencl.quirks.fixed_addresses import NO_BUFFER
 from clinfer.opencl.quirks.large_groups import LARGE_GROUPS
+from clinfer.runtime.addresses import Bound
 from clinfer.runtime.arena import Arena
 from clinfer.runtime.refusals import GroupTooLarge
 from clinfer.runtime.resources import Resources
@@ -58,6 +59,7 @@ class Launches:
         self._first_cell = {command: self._fill_in(command) for command in commands}
         self._memory = resources.buffer(4 * len(self._table) or 4)
         self._launch: dict[Dispatch | Chain, Launch] = {}
+        self._counters = {command: resources.counter() for command in commands if isinstance(command, Chain)}
         for command, program in zip(commands, programs, strict=True):
             if isinstance(command, Chain):
                 self._launch[command] = Launch(
@@ -69,15 +71,18 @@ class Launches:
                     kernel, (1 if is_symbolic(groups) else groups,), (command.kernel.group_size,)
                 )
         self.of_stretch = [[self._launch[command] for command in stretch] for stretch in self._commands]
-        self._resized = [(each, c.groups) for c, each in self._launch.items() if is_symbolic(c.groups)]
+        self._resized = [self._launch[each] for each in commands if is_symbolic(each.groups)]
+        self._groups = executor.picker(each.groups for each in commands if is_symbolic(each.groups))
         self._loops = [any(x.mask for d in each.dispatches for x in d.operands) for each in executor.stretches]
-        self._again: list[Launch] = []
-        """If all is one chain, its launch without the buffers that it has just had."""
-        only = commands[0] if tuple(commands) == executor.executable.commands and len(commands) == 1 else None
-        if resources.fixed_addresses and isinstance(only, Chain):
-            self._again = [Launch(programs[0].kernel(PERSISTENT_KERNEL), (only.groups,), (only.group_size,))]
-        self.are_repeated = False
-        """Whether they were the last to use the device. Binding unsets it."""
+        self._again: dict[Dispatch | Chain, Launch] = {}
+        """The launch of each chain without its buffers."""
+        if resources.fixed_addresses and tuple(commands) == executor.executable.commands:
+            self._again = {
+                each: Launch(program.kernel(PERSISTENT_KERNEL), (each.groups,), (each.group_size,))
+                for each, program in zip(commands, programs, strict=True)
+                if isinstance(each, Chain)
+            }
+        self._bound = Bound([*self._launch.values()], [*(self._launch | self._again).values()])
         self.replay = resources.replay()
         self._placed: object = None
         self._numbers: object = None
@@ -128,7 +133,7 @@ class Launches:
         """Catches up with the arena and the shape. A run that will wait for the queue can have the table `staged`."""
         if arena.memory is not self._placed:
             self._placed = self._numbers = None
-            self.are_repeated = False
+            self._resources.addresses.forget()
             self._bind(arena)
             self._placed = arena.memory
         if numbers is self._numbers:
@@ -136,14 +141,16 @@ class Launches:
         self._numbers = None
         if self.replay:
             self.replay.forget()
-        value = self._executor.value
-        for launch, groups in self._resized:
-            launch._resize(value(groups))
-        self._set(self._shifted, 0)
-        if len(self._table) and staged:
-            self._resources.transfers.upload(queue, self._table.filled(numbers), self._memory, 0)
-        elif len(self._table):
-            queue.write(self._memory, self._table.filled(numbers), blocking=False)
+        if self._resized:
+            for launch, groups in zip(self._resized, self._groups(numbers), strict=True):
+                launch._resize(groups)
+        if self._shifted:
+            self._set(self._shifted, 0)
+        cells = self._table.filled(numbers)
+        if cells.size and staged:
+            self._resources.transfers.upload(queue, cells, self._memory, 0)
+        elif cells.size:
+            queue.write(self._memory, cells, blocking=False)
         self._numbers = numbers
 
     def _bind(self, arena: Arena) -> None:
@@ -163,10 +170,10 @@ class Launches:
         table = (self._memory, np.int32(self._first_cell[command]))
         if isinstance(command, Chain):
             others = [self._weights.get(each) or self._buffer(arena, each) for each in command.arguments]
-            own = np.int32(0), np.int32(1), *table, arena.memory[0], resources.counter, resources.fault
+            own = np.int32(0), np.int32(1), *table, arena.memory[0], self._counters[command], resources.fault
             kernel.bind(*own, *others)
-            for each in self._again:
-                each.kernel.bind(*own, *[NO_BUFFER] * len(others))
+            if command in self._again:
+                self._again[command].kernel.bind(*own, *[NO_BUFFER] * len(others))
             return []
         in_arena = self._in_arena(command)
         arguments: list[Argument] = [
@@ -197,9 +204,13 @@ class Launches:
 
     def enqueue(self, queue: Queue, stretch: int, first_round: int, rounds: int) -> None:
         """A stretch, for some rounds of the loop around it. Nothing here waits for the device."""
-        launches, commands, period = self.of_stretch[stretch], self._commands[stretch], self._resources.flush_period
+        launches: Sequence[Launch] = self.of_stretch[stretch]
+        commands, period = self._commands[stretch], self._resources.flush_period
+        if self._again:
+            launches = self._resources.addresses.launches(self._bound, queue)
+        else:
+            self._resources.addresses.forget()
         if rounds == 1 and not self._loops[stretch]:
-            launches = self._again if self.are_repeated and self._again else launches
             if not (self.replay and self.replay.enqueue(queue, stretch, launches)):
                 queue.run(launches, period, self._resources.check_each_launch)
             return

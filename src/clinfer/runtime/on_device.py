@@ -36,6 +36,7 @@ class DeviceExecutor(Executor):
             if isinstance(each, Operand) and self._is_scratch(each) and each.buffer not in given
         }
         self._distinct = {shape: at for at, shape in enumerate({x.shape: None for x in self._computed.values()})}
+        self._needed, self._extents = self.picker(self.arena.formulas), [*map(self.picker, self._distinct)]
         self._shifts = is_symbolic([each.offset for each in self._computed.values()])
         self._context, self._state = resources.context, resources.state
         self._caches = CacheLayout(executable.buffers)
@@ -52,7 +53,7 @@ class DeviceExecutor(Executor):
         if numbers is self._bound and self.arena.memory is self._placed and not self.arena.is_lost:
             return
         self._bound, self._numbers = None, numbers
-        self.arena.fit(self.value)
+        self.arena.fit(self._needed(numbers), self.value)
         moved = self.arena.memory is not self._placed
         if moved:
             self._placed = None
@@ -61,7 +62,7 @@ class DeviceExecutor(Executor):
         if moved or self._shifts:
             self._outputs = {name: self._port(name, each) for name, each in self._computed.items()}
         self._placed = self.arena.memory
-        self._shapes = [tuple(map(self.value, shape)) for shape in self._distinct]
+        self._shapes = [tuple(extents(numbers)) for extents in self._extents]
         self._resize()
         self._bound = numbers
 

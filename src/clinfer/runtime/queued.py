@@ -13,7 +13,6 @@ from clinfer.executable import Chain, Executable, Linkage, Operand, each_command
 from clinfer.executable.tables import STALLED
 from clinfer.graph import Array
 from clinfer.opencl import Buffer, DeviceArray, OpenCLError
-from clinfer.opencl.driver import activity
 from clinfer.runtime.executor import Numbers, Stretch, nbytes_of
 from clinfer.runtime.launches import Launches
 from clinfer.runtime.on_device import DeviceExecutor, Port
@@ -40,8 +39,6 @@ class QueueExecutor(DeviceExecutor):
         self._checks_indices = any(each.kernel.checks_indices for each in executable.dispatches())
         self._on_host = [(name, each.buffer) for name, each in executable.inputs.items() if name not in self._fed]
         self._built: dict[bool, Launches] = {}
-        self._ended_at = -2
-        """The `activity` after the last run, if that touched no buffers but its own."""
         self.launches = self._launches_for(self._has_chains and resources.chains)
 
     @property
@@ -62,9 +59,7 @@ class QueueExecutor(DeviceExecutor):
         self.bind(numbers)
         # A chain takes one buffer of activations.
         chained = self._has_chains and self._resources.chains and not singly and len(self.arena.scratch) == 1
-        launches = self._launches_for(chained)
-        launches.are_repeated &= launches is self.launches
-        self.launches = launches
+        self.launches = self._launches_for(chained)
         self.launches.update(self.arena, numbers, self._queue, staged)
 
     def run(
@@ -87,7 +82,7 @@ class QueueExecutor(DeviceExecutor):
         resources, context, transfers = self._resources, self._resources.context, self._resources.transfers
         queue = self._queue = recorder.queue(context)
         self._recorder, self._depth = recorder, 0
-        self.launches.are_repeated = next(activity) == self._ended_at + 1
+        resources.addresses.begin()
         transfers.begin()
         outputs: dict[str, Any] = self._attach(values, numbers)
         self.prepare(numbers, singly=recorder.times_kernels, staged=allocate is None)
@@ -99,7 +94,7 @@ class QueueExecutor(DeviceExecutor):
         self._arrays, memory = {buffer: values[name] for name, buffer in self._on_host}, self.arena.memory
         for name, _, which, start, _ in self._inputs:
             if isinstance(value := values[name], DeviceArray):
-                self.launches.are_repeated = False
+                resources.addresses.forget()
                 queue.copy(value.buffer, memory[which], value.nbytes, target_offset=start)
             else:
                 transfers.upload(queue, np.asarray(value), memory[which], start)
@@ -127,7 +122,7 @@ class QueueExecutor(DeviceExecutor):
             self.launches.replay.ran(queue, time.perf_counter() - began)
         resources.fault_may_be_set = False
         if allocate is None and self._outputs.keys().isdisjoint(self._state.outputs):
-            self._ended_at = next(activity)
+            resources.addresses.end()
         return outputs
 
     def _check(self, fault: Array) -> None:

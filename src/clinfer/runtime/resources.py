@@ -11,6 +11,7 @@ from clinfer.executable.tables import COUNTER_WORDS
 from clinfer.opencl import Buffer, Context, Device, Image, Program
 from clinfer.opencl.quirks.gpu_instructions import NEEDS_OPENCL_C_3
 from clinfer.progress import Progress, silent
+from clinfer.runtime.addresses import Addresses
 from clinfer.runtime.state import State
 from clinfer.runtime.transfers import Transfers
 from clinfer.runtime.weights import DeviceWeights
@@ -43,10 +44,9 @@ class Resources:
         self.state = State(context)
         self.fault = context.upload(np.zeros(1, np.int32))
         self.fault_may_be_set = False
-        self.counter = context.upload(np.zeros(COUNTER_WORDS, np.uint64))
-        """Of a persistent kernel's barrier."""
         self.fixed_addresses = False
         """Whether a chain that runs again may be launched without its buffers."""
+        self.addresses = Addresses()
         self.chains = True
         """False once a chain has failed or stalled: its links are then launched singly."""
         self.replays = False
@@ -122,6 +122,12 @@ class Resources:
         self._lent.add(buffer)
         return buffer
 
+    def counter(self) -> Buffer:
+        """For one persistent kernel: its barrier, and the addresses of its buffers."""
+        buffer = self.context.upload(np.zeros(COUNTER_WORDS, np.uint64))
+        self._lent.add(buffer)
+        return buffer
+
     def scratch(self, sizes: Sequence[int]) -> list[Buffer]:
         """Buffers of at least these sizes. One that is outgrown is released, and executables then bind again."""
         if not self._share_scratch:
@@ -140,5 +146,5 @@ class Resources:
         self.transfers.release()
         self.state.release()
         weights = self._weights.resident.values()
-        for memory in (self.fault, self.counter, *self._scratch.values(), *weights, *self._lent):
+        for memory in (self.fault, *self._scratch.values(), *weights, *self._lent):
             memory.release()

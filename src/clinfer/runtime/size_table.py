@@ -1,5 +1,6 @@
-"""A table of numbers that follow from the shape and the arena, and are all worked out in a few array operations."""
+"""A table of numbers that follow from the shape and the arena, and cost a new shape one array operation."""
 
+import struct
 from collections.abc import Mapping
 
 import numpy as np
@@ -41,12 +42,19 @@ class SizeTable:
         base, divisors = np.array(self._fixed, np.int64), np.ones(len(self), np.int64)
         base[list(self.buffers)] += np.array([starts[each] for each in self.buffers.values()], np.int64)
         divisors[list(units)] = list(units.values())
-        self._cells, self._picks = (np.array(list(each), np.intp) for each in (self._sources, self._sources.values()))
-        self._settled: Array = (base // divisors).astype(dtype)
-        self._base, self._divisors = base[self._cells], divisors[self._cells]
+        # Layers repeat, so many cells are alike. The pool has each formula once, and then the fixed cells.
+        cells = {cell: (at, int(base[cell]), int(divisors[cell])) for cell, at in self._sources.items()}
+        self._formulas = {formula: at for at, formula in enumerate(dict.fromkeys(cells.values()))}
+        count = len(self._formulas)
+        self._pool: Array = np.concatenate([np.zeros(count, np.int64), base // divisors]).astype(dtype)
+        self._picks = np.arange(count, count + len(self))
+        self._picks[list(cells)] = [self._formulas[each] for each in cells.values()]
+        self._packing = struct.Struct(f"={count}{'Q' if self._pool.itemsize == 8 else 'I'}")
+        self._bytes, self._mask = self._pool.data, 256**self._pool.itemsize - 1
 
     def filled(self, numbers: tuple[int, ...]) -> Array:
-        cells = self._settled.copy()
-        if self._sources:
-            cells[self._cells] = (np.array(numbers, np.int64)[self._picks] + self._base) // self._divisors
-        return cells
+        mask = self._mask
+        self._packing.pack_into(
+            self._bytes, 0, *[(numbers[at] + base) // unit & mask for at, base, unit in self._formulas]
+        )
+        return self._pool.take(self._picks)

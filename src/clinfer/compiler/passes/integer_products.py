@@ -100,7 +100,7 @@ class _Rule:
         x, weights = self.behind[left], as_dequantized(right.constant)
         if not weights or weights.steps.dtype.itemsize > 2 or weights.axis not in (None, right.rank - 1):
             return None
-        if _depth(node) * LARGEST_PRODUCT >= _INT32:
+        if not cannot_overflow(node):
             return None
         factors = b.cast(b.constant(weights.steps), np.int32)
         steps = b.cast(x.stored, np.int32)
@@ -121,6 +121,11 @@ class _Rule:
         if largest >= _INT32 or not np.allclose(own, theirs, rtol=2.0**-22, atol=0):
             return None
         return _rescaled(b, b.add(total, b.cast(b.constant(bias.steps), np.int32)), scales)
+
+
+def cannot_overflow(product: Tensor) -> bool:
+    """Whether its sums fit in 32 bits, if its operands are bytes."""
+    return _depth(product) * LARGEST_PRODUCT < _INT32
 
 
 def _depth(product: Tensor) -> int:

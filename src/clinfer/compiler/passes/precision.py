@@ -55,7 +55,7 @@ def _averaged(node: Tensor) -> Tensor | None:
 
 
 def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor], all_matrices: bool) -> set[Tensor]:
-    """Left out are the large tensors, positions and angles, integer sums' scales, named layers and small constants.
+    """Left out are the large tensors, positions and angles, named layers, small constants and those of integer sums.
 
     With `all_matrices`, a product's weights are halved however few they are, as tensor cores take no others.
     """
@@ -65,6 +65,8 @@ def halvable(graph: Graph, kept_layers: Collection[str], large: set[Tensor], all
         if node.op in _NEEDING_DIGITS or (node in exact and _passes_values_on(node)):
             exact.update(node.inputs)
         if _rescales_sums(node):
+            kept.add(node.inputs[1])
+        if node.op == "add" and _rescales_sums(node.inputs[0]) and node.inputs[1].constant:
             kept.add(node.inputs[1])
         if any(layer.name in kept_layers for layer in node.layers):
             kept.update((node, *node.inputs))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+from clinfer.kernels import row_sums
 from clinfer.kernels.computation import Computation
 from clinfer.kernels.fed_product import Patch
 from clinfer.kernels.hopper import BLOCK, PART, WARP_GROUP
@@ -119,7 +120,8 @@ class WarpGroup(Schedule):
             return False
         if self.patches and not (problem.window and self.slabs == 1 and self.rows * self.down <= 4):
             return False
-        small = self.items <= 4 * WARP_GROUP and self.rows * self.width <= 2 * MOST_SUMS
+        sums = self.rows * (self.width // 2 + row_sums.REGISTERS * problem.sums_rows)
+        small = self.items <= 4 * WARP_GROUP and sums <= MOST_SUMS
         return small and self.stages * self.tiles(problem)[1].end <= room_for_rings(target)
 
     def write(self, kernel: KernelWriter) -> KernelCode:
