@@ -180,6 +180,7 @@ class Session:
         assert engine.resources
         if on(LASTING_FAILURES):
             engine.resources.check_last_launch_only()
+        engine.resources.gathers_uploads = not engine.resources.context.device.shares_host_memory
         # An application may use its own context unseen.
         engine.resources.fixed_addresses = on(FIXED_ADDRESSES) and self._owns_context
         return engine

@@ -36,11 +36,13 @@ def short(context, monkeypatch):
     programs = Context.programs
 
     def checked(self, sources, *options, **named):
-        assert not any(longs_in(each) for each in sources if "wgmma.fence" not in each)  # Only Hopper is asked that.
+        assert not any(map(longs_in, sources))
         return programs(self, sources, *options, **named)
 
     monkeypatch.setattr(Context, "programs", checked)
-    with Context(replace(context.device, longs=False), cache=None) as opened:
+    # NVIDIA's quirks count on what all its GPUs have.
+    quirks = not context.device.compute_capability
+    with Context(replace(context.device, longs=False), cache=None, quirks=quirks) as opened:
         yield opened
 
 

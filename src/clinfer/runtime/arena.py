@@ -1,6 +1,6 @@
 """An executable's scratch memory, laid out for a capacity that doubles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from clinfer.errors import DeviceError
@@ -9,6 +9,7 @@ from clinfer.executable.memory_plan import MemoryPlan, plan_scratch
 from clinfer.graph.dims import Dim
 from clinfer.opencl import Buffer
 from clinfer.runtime.caches import room_in_buffers
+from clinfer.runtime.inbox import Inbox, with_inbox
 from clinfer.runtime.resources import Resources
 
 
@@ -27,12 +28,21 @@ class Arena:
         )
         self._capacity: list[int] = []
         self.plan: MemoryPlan[int] | None = None
+        self.inbox = Inbox()
+        self._uploaded: dict[int, int] = {}
+        self._table_bytes = 0
         self.scratch: list[Buffer] = []
         self.memory: list[Buffer] = []
         """The scratch buffers, then the caches. If anything has moved, it is a new list."""
         self._caches: list[Buffer] = []
         numbers = [number for number, each in enumerate(buffers) if isinstance(each, Cache)]
         self._from_end = {number: at - len(numbers) for at, number in enumerate(numbers)}
+
+    def gather(self, inputs: Iterable[int], table_bytes: int) -> None:
+        """Asks for an inbox for these buffers and a table, before the first shape."""
+        scratch = ((number, self._buffers[number]) for number in inputs)
+        self._uploaded = {number: each.nbytes for number, each in scratch if isinstance(each, Scratch)}
+        self._table_bytes = table_bytes
 
     @property
     def is_lost(self) -> bool:
@@ -69,6 +79,8 @@ class Arena:
         resources, room = self._resources, dict(zip(self.formulas, capacity, strict=True))
         self.plan, self.scratch, self.memory = None, [], []
         plan = plan_scratch(self._buffers, lambda nbytes: room.get(nbytes, nbytes), resources.reuse_tensors, limit)
+        inputs = {number: room.get(nbytes, nbytes) for number, nbytes in self._uploaded.items()}
+        plan, self.inbox = with_inbox(plan, inputs, self._table_bytes)
         self.scratch, self._capacity = self._allocate(plan), capacity
         self.plan, self.memory = plan, self.scratch + self._caches
 

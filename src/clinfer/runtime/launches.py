@@ -13,6 +13,7 @@ import numpy as np
 from clinfer.errors import DeviceError
 from clinfer.executable import Cache, Chain, Dispatch, Operand, Scratch
 from clinfer.executable.tables import IMAGE_ROW, PERSISTENT_KERNEL, UNIT
+from clinfer.graph import Array
 from clinfer.graph.dims import is_symbolic
 from clinfer.opencl import Buffer, Image, Kernel, Launch, Queue
 from clinfer.opencl.buffer_image import image_over
@@ -86,6 +87,14 @@ class Launches:
         self.replay = resources.replay()
         self._placed: object = None
         self._numbers: object = None
+        self._asks_for_inbox = self._is_in_inbox = False
+        self.cells: Array | None = None
+        """The table, if it lies in the inbox. It is then the executor's to upload."""
+
+    def ask_for_inbox(self) -> int:
+        """The bytes that the table wants there. One that no shape changes is uploaded once, and stays apart."""
+        self._asks_for_inbox = True
+        return 4 * len(self._table) * self._table.follows_shape
 
     def _fill_in(self, command: Dispatch | Chain) -> int:
         table, first = self._table, len(self._table)
@@ -147,13 +156,16 @@ class Launches:
         if self._shifted:
             self._set(self._shifted, 0)
         cells = self._table.filled(numbers)
-        if cells.size and staged:
+        self.cells = cells if self._is_in_inbox else None
+        is_due = cells.size and not self._is_in_inbox
+        if is_due and staged:
             self._resources.transfers.upload(queue, cells, self._memory, 0)
-        elif cells.size:
+        elif is_due:
             queue.write(self._memory, cells, blocking=False)
         self._numbers = numbers
 
     def _bind(self, arena: Arena) -> None:
+        self._is_in_inbox = self._asks_for_inbox and arena.inbox.has_table
         placed = (number for number, each in enumerate(self._buffers) if isinstance(each, Scratch | Cache))
         self._starts = {number: arena.locate(number)[1] for number in placed}
         self._table.place(self._starts, np.int32, dict.fromkeys(self._in_bytes, UNIT))
@@ -167,7 +179,7 @@ class Launches:
 
     def _bind_one(self, command: Dispatch | Chain, arena: Arena) -> list[_Start]:
         resources, kernel = self._resources, self._launch[command].kernel
-        table = (self._memory, np.int32(self._first_cell[command]))
+        table = (arena.memory[0] if self._is_in_inbox else self._memory, np.int32(self._first_cell[command]))
         if isinstance(command, Chain):
             others = [self._weights.get(each) or self._buffer(arena, each) for each in command.arguments]
             own = np.int32(0), np.int32(1), *table, arena.memory[0], self._counters[command], resources.fault

@@ -40,6 +40,10 @@ class QueueExecutor(DeviceExecutor):
         self._on_host = [(name, each.buffer) for name, each in executable.inputs.items() if name not in self._fed]
         self._built: dict[bool, Launches] = {}
         self.launches = self._launches_for(self._has_chains and resources.chains)
+        self._in_inbox: list[Port] = []
+        self._apart: list[Port] = []
+        if resources.gathers_uploads and not any(each.kernel.images for each in executable.dispatches()):
+            self.arena.gather([each.buffer for each in self._fed.values()], self.launches.ask_for_inbox())
 
     @property
     def launch_count(self) -> int:
@@ -91,13 +95,8 @@ class QueueExecutor(DeviceExecutor):
             if queue is not context.queue:
                 context.queue.wait()
         resources.fault_may_be_set = True
-        self._arrays, memory = {buffer: values[name] for name, buffer in self._on_host}, self.arena.memory
-        for name, _, which, start, _ in self._inputs:
-            if isinstance(value := values[name], DeviceArray):
-                resources.addresses.forget()
-                queue.copy(value.buffer, memory[which], value.nbytes, target_offset=start)
-            else:
-                transfers.upload(queue, np.asarray(value), memory[which], start)
+        self._arrays = {buffer: values[name] for name, buffer in self._on_host}
+        self._upload(values, staged=allocate is None)
         began = time.perf_counter()
         self._execute(self._program, 0)
         self._has_run = True
@@ -124,6 +123,34 @@ class QueueExecutor(DeviceExecutor):
         if allocate is None and self._outputs.keys().isdisjoint(self._state.outputs):
             resources.addresses.end()
         return outputs
+
+    def _place(self) -> None:
+        gathered = {port for port in self._inputs if self._fed[port.name].buffer in self.arena.inbox.inputs}
+        self._in_inbox = sorted(gathered, key=lambda port: port.start)
+        self._apart = [port for port in self._inputs if port not in gathered]
+
+    def _upload(self, values: Mapping[str, Any], staged: bool) -> None:
+        """The inbox comes first, since its upload overwrites the places of inputs that are on the device."""
+        queue, resources, memory, apart = self._queue, self._resources, self.arena.memory, self._apart
+        transfers, cells = resources.transfers, self.launches.cells
+        cells, resources.table_in_inbox = None if cells is resources.table_in_inbox else cells, None
+        together = [] if cells is None else [(cells, 0)]
+        for port in self._in_inbox:
+            if type(value := values[port.name]) is np.ndarray:
+                together.append((value, port.start))
+            else:
+                apart = [*apart, port]
+        if cells is not None and len(together) == 1 and not staged:
+            queue.write(memory[0], cells, blocking=False)
+        elif together:
+            transfers.upload_together(queue, together, memory[0])
+        resources.table_in_inbox = self.launches.cells
+        for name, _, which, start, _ in apart:
+            if isinstance(value := values[name], DeviceArray):
+                resources.addresses.forget()
+                queue.copy(value.buffer, memory[which], value.nbytes, target_offset=start)
+            else:
+                transfers.upload(queue, np.asarray(value), memory[which], start)
 
     def _check(self, fault: Array) -> None:
         if fault[0] == STALLED or (fault[0] and self._recorder.refuses_bad_indices):

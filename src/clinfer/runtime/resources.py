@@ -47,6 +47,10 @@ class Resources:
         self.fixed_addresses = False
         """Whether a chain that runs again may be launched without its buffers."""
         self.addresses = Addresses()
+        self.gathers_uploads = False
+        """Whether arenas have an inbox. An executable's launches then hold only until another one runs."""
+        self.table_in_inbox: object = None
+        """What the last run left there."""
         self.chains = True
         """False once a chain has failed or stalled: its links are then launched singly."""
         self.replays = False

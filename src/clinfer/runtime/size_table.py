@@ -27,6 +27,10 @@ class SizeTable:
     def __len__(self) -> int:
         return len(self._fixed)
 
+    @property
+    def follows_shape(self) -> bool:
+        return bool(self._sources)
+
     def add(self, size: int, buffer: int | None = None) -> None:
         if buffer is not None:
             self.buffers[len(self)] = buffer

@@ -4,7 +4,7 @@ A mobile GPU has none, so its arena is mapped, and the driver keeps no copy of i
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -104,6 +104,22 @@ class Transfers:
             for piece in self._copied(room, array.ravel().view(np.uint8)):
                 queue.write(buffer, room[piece], offset=offset + piece.start, blocking=False)
                 queue.flush()
+
+    def upload_together(self, queue: Queue, arrays: Sequence[tuple[Array, int]], buffer: Buffer) -> None:
+        """Small arrays at rising offsets, in one command. It overwrites what lies between them."""
+        (_, first), (last, offset) = arrays[0], arrays[-1]
+        start, room = self._used, self._room(offset + last.nbytes - first)
+        if room is None or not room.size:
+            for array, offset in arrays:
+                queue.write(buffer, array, offset=offset, blocking=False)
+            return
+        view, shift = self._view, start - first
+        for array, offset in arrays:
+            view[shift + offset : shift + offset + array.nbytes] = array.tobytes()
+        if self._check_each or queue is not self._context.queue:
+            queue.write(buffer, room, offset=first, blocking=False)
+        else:
+            queue._write_unwatched(buffer, first, self._address + start, room.size)
 
     def download(self, queue: Queue, buffer: Buffer, offset: int, array: Array) -> None:
         if self._is_mapped(queue, array) or self._is_unstaged(array):
