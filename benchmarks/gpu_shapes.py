@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from statistics import median
 
 import harness
@@ -26,9 +27,12 @@ def mean_ms(runs: Sequence[Runner]) -> float:
     return 1e3 * (time.perf_counter() - start) / len(runs)
 
 
-def in_turns(passes: dict[str, Callable[[int], Sequence[Runner]]], rounds: int) -> dict[str, float]:
-    """The median, over the rounds, of each one's mean time for a call."""
-    times = [{name: mean_ms(runs_of(turn)) for name, runs_of in passes.items()} for turn in range(rounds)]
+def in_turns(passes: dict[str, Callable[[int], Sequence[Runner]]], rounds: int, warm: bool = False) -> dict[str, float]:
+    """The median, over the rounds, of each one's mean time for a call. If `warm`, each pass follows an untimed one."""
+    times = [
+        {name: [mean_ms(runs_of(turn)) for _ in range(1 + warm)][-1] for name, runs_of in passes.items()}
+        for turn in range(rounds)
+    ]
     return {name: median(each[name] for each in times) for name in passes}
 
 
@@ -49,9 +53,9 @@ def measure(name: str, precision: str, options: Options) -> Row:
     feeds = [model.feeds(batch, seed, length=length) for seed, (batch, length) in enumerate(shapes)]
 
     start = time.perf_counter()
-    with harness.untuned(
-        path, options, precision=precision, dims={"batch_size": BATCHES, "sequence_length": LENGTHS}
-    ) as free:
+    with ExitStack() as stack:
+        ranges = {"batch_size": BATCHES, "sequence_length": LENGTHS}
+        free = stack.enter_context(harness.untuned(path, options, precision=precision, dims=ranges))
         free.prepare()
         preparing, engine = time.perf_counter() - start, internals(free)[1]
         executables = engine.loaded
@@ -67,13 +71,14 @@ def measure(name: str, precision: str, options: Options) -> Row:
 
         ms = in_turns({"eager": unseen(eager), "clinfer": unseen(ours)}, options.rounds)
         # Each shape has a session of its own that repeats it, while the other session changes shape at every call.
-        pinned, free_ms = [], in_turns({"free": lambda turn: ours[: options.pinned] * 5}, options.rounds)["free"]
+        sample: dict[str, Callable[[int], Sequence[Runner]]] = {"free": lambda turn: ours[: options.pinned] * 5}
         for (batch, length), given in zip(shapes[: options.pinned], feeds, strict=False):
             dims = {"batch_size": batch, "sequence_length": length}
-            with harness.untuned(path, options, precision=precision, dims=dims) as session:
-                run = harness.runner(session, given)
-                require_close(run(), peers.oracle(path, given), precision)
-                pinned.append(in_turns({"pinned": lambda turn, run=run: [run] * 20}, options.rounds)["pinned"])
+            session = stack.enter_context(harness.untuned(path, options, precision=precision, dims=dims))
+            run = harness.runner(session, given)
+            require_close(run(), peers.oracle(path, given), precision)
+            sample[str(dims)] = lambda turn, run=run: [run] * 20
+        free_ms, *pinned = in_turns(sample, 3 * options.rounds, warm=True).values()
         assert engine.loaded == executables, "a shape within the ranges was compiled after prepare"
     return {
         "model": f"{name}, {precision}",

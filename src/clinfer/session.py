@@ -306,25 +306,34 @@ class Session:
     ) -> Generator[dict[str, Any], None, None]:
         """What `run` gives for each item, in order. An error comes at its item's place, and ends the stream.
 
-        On a device with memory of its own, the next item is taken and uploaded while the last one is computed.
+        On a device with memory of its own, the next item is taken and uploaded while the last one is computed, unless
+        plain runs prove quicker.
         """
         entry = self._entry(signature)
         if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
             raise InputError(f"stream takes an iterable of dicts of name to array, not {type(inputs).__name__}")
-        return self._stream(entry, (self._checked(self._entry(signature), each) for each in inputs))
+        return self._stream(entry, signature, iter(inputs))
 
-    def _stream(self, entry: Entry, items: Iterator[Values]) -> Generator[Values, None, None]:
-        run = functools.partial(self._run, entry)
+    def _stream(
+        self, entry: Entry, signature: str | None, items: Iterator[Mapping[str, Any]]
+    ) -> Generator[Values, None, None]:
+        def plain(items: Iterator[Mapping[str, Any]]) -> Iterator[Values]:
+            return (self.run(each, signature=signature) for each in items)
+
         # A pipeline runs ahead of its reader, and the state must not.
         if self._context is None or self._context.device.shares_host_memory or entry.model.variables:
-            yield from map(run, items)
+            yield from plain(items)
             return
+        from clinfer.runtime.stream_ways import by_the_quicker
         from clinfer.runtime.streaming import Pipeline
 
+        def piped(items: Iterator[Mapping[str, Any]]) -> Iterator[Values]:
+            return pipeline.results(self._checked(self._entry(signature), each) for each in items)
+
         self._open_engine()
-        with closing(Pipeline(self._context, run)) as pipeline:
+        with closing(Pipeline(self._context, functools.partial(self._run, entry))) as pipeline:
             self._pipelines.add(pipeline)
-            yield from pipeline.results(items)
+            yield from by_the_quicker(items, piped, plain)
 
     def profile(self, inputs: Mapping[str, Any], *, signature: str | None = None) -> Profile:
         """Times each launch of one run, after another to warm up. The state stays as it is."""

@@ -172,3 +172,10 @@ def test_on_the_host_and_with_wrong_arguments():
                 session.stream(wrong)
     with pytest.raises(clinfer.ClosedError):
         session.stream([])
+
+
+def test_a_long_stream_may_change_its_way_and_keeps_its_order(open_session):
+    with open_session(MODEL) as session:
+        results = list(session.stream(item(number % 7, 1 + number % 5) for number in range(70)))
+    for number, outputs in zip(range(70), results, strict=True):
+        assert_answers(outputs, item(number % 7, 1 + number % 5))
