@@ -126,6 +126,18 @@ def test_results(fixture, name, seed):
     assert any(is_hoppers(x.schedule) for x in compilation.scheduled.values()) == fixture.target.warp_groups
 
 
+@on_hopper(["short"], ["short"])
+def test_no_stage_is_refilled_while_it_is_read(fixture, name):
+    """Short sums with many stores keep the multipliers' loads waiting the longest."""
+    b = GraphBuilder(fixture.half)
+    x = b.matmul(b.floats(100_352, 24), b.weights(24, 144))
+    for _ in range(3):
+        x = b.matmul(b.matmul(b.clip(x, -6, 6), b.weights(144, 24)), b.weights(24, 144))
+    first, _ = fixture.run(b.graph(b.matmul(x, b.weights(144, 1))), b.feeds)
+    for _ in range(300):
+        assert np.array_equal(fixture.executor.run_again(b.feeds, fixture.numbers)["y0"], first["y0"])
+
+
 @on_hopper(FREE, ["matmul"])
 @pytest.mark.parametrize("seed", [None, 0])
 def test_free_extents(fixture, name, seed):

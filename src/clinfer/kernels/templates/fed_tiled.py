@@ -153,6 +153,8 @@ class _Writer(FedProduct):
                         }}
                     }}
                 }}
+                // Or the next bulk copy of weights could overtake these loads.
+                proxy_fence();
                 __asm__ volatile("bar.warp.sync -1;" ::: "memory");
                 {ring.emptied()}
                 {ring.advance()}
