@@ -47,3 +47,25 @@ def test_padding_of_long_rows(context_on, mode):
         return [b.pad(b.floats(2, 3, length), [(0, 0), (2, 1), pads], 7, mode) for length, pads in cases]
 
     Fixture(context_on("cpu"), Configuration("cpu")).check(build)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_every_other_element_is_read_in_vectors(context_on, precision):
+    def build(b):
+        others = [b.integers(0, 99, 3, 2 * lanes, dtype=dtype) for lanes, dtype in ((4, "i8"), (8, "u1"), (16, "i4"))]
+        return [b.slice_axis(x, 1, first, None, 2) for x in (b.floats(5, 96), *others) for first in (0, 1)]
+
+    compilation = Fixture(context_on("cpu"), Configuration("cpu", precision=precision)).check(build)
+    assert all(".even, " in each.code.source for each in compilation.scheduled.values())
+
+
+@pytest.mark.parametrize("after", [(), (1,)])
+def test_a_picture_is_enlarged_along_its_innermost_axis_first(context_on, after):
+    def build(b):
+        x = b.floats(2, 9, 20, *after)
+        for axis, count in ((1, 23), (2, 48)):
+            x = b.resample(x, b.random.integers(0, x.shape[axis], (count, 2)), b.random.random((count, 2)), axis)
+        return x
+
+    compilation = Fixture(context_on("cpu"), Configuration("cpu")).check(build)
+    assert [group.anchor.shape[1:3] for group in compilation.scheduled] == [(9, 48), (23, 48)]

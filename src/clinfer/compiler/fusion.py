@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from clinfer.compiler.passes.forwarding import forwarding_views
 from clinfer.compiler.passes.masks import mask_expressions
+from clinfer.compiler.passes.resizes import resamples_innermost
 from clinfer.compiler.passes.stacking import STACKED_PARTS
 from clinfer.compiler.repeated_work import repeated_nodes
 from clinfer.compiler.routes import MOST_PARTS, Route, routes_to
@@ -286,7 +287,7 @@ class _Fusion:
             elif node.op == "put":
                 limit = COSTLIEST
             elif node.op == "resample":
-                limit = CHEAP
+                limit = 0 if self.target and self.target.cpu and resamples_innermost(source) else CHEAP
             elif kind is Kind.LINE or self._repeats(node, source):
                 limit = 2 * CHEAP
             else:

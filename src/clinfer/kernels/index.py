@@ -130,10 +130,10 @@ class Index:
     def multiple_of(self, unit: int) -> bool:
         return divides(unit, self.offset) and all(divides(unit, weight) for weight in self.terms.values())
 
-    def first_lane(self) -> Index | None:
-        """Where a vector starts, if its lanes are neighbours."""
+    def first_lane(self, apart: int = 1) -> Index | None:
+        """Where a vector starts, if its lanes are so far apart."""
         rest = {atom: weight for atom, weight in self.terms.items() if atom.name != LANE}
-        consecutive = any(atom.name == LANE and weight == 1 for atom, weight in self.terms.items())
+        consecutive = any(atom.name == LANE and weight == apart for atom, weight in self.terms.items())
         return Index(self.offset, rest) if consecutive and not any(map(_has_lane, rest)) else None
 
     def with_lane(self, lane: Index) -> Index:

@@ -95,11 +95,18 @@ class Scope:
 
     def load(self, memory: Memory, offset: Index) -> Value:
         start = offset.first_lane() if offset.has_lane else offset
+        if start is None and self.writer.target.cpu and self.lanes >= 4 and (first := offset.first_lane(2)):
+            return self._every_other(memory, first)
         if start is None:
             return self.by_lane(lambda scope, lane: scope.load(memory, offset.with_lane(lane).rejoined()))
         lanes = self.lanes if offset.has_lane else 1
         # A CPU reads the caller's arrays where they lie, and loses nothing by not assuming alignment.
         return self.fetch(memory, start, lanes, start.multiple_of(lanes) and not self.writer.target.cpu)
+
+    def _every_other(self, memory: Memory, start: Index) -> Value:
+        """From two vectors, which overlap so as not to reach beyond the last lane."""
+        low, high = (self.fetch(memory, start + at, self.lanes, False) for at in (0, self.lanes - 1))
+        return self.named(low._replace(text=f"({low.type})({low}.even, {high}.odd)"))
 
     def fetch(self, memory: Memory, start: Index, lanes: int, aligned: bool) -> Value:
         """So many neighbours."""

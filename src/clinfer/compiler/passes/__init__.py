@@ -11,6 +11,7 @@ from clinfer.compiler.passes.layout import sink_transposes
 from clinfer.compiler.passes.long_reductions import reduce_by_lines
 from clinfer.compiler.passes.lowering import lower
 from clinfer.compiler.passes.padding import fold_padding
+from clinfer.compiler.passes.resizes import resize_innermost_first
 from clinfer.compiler.passes.scaling import fold_scaling
 from clinfer.compiler.passes.siblings import merge_siblings
 from clinfer.compiler.passes.slices import hoist_slices
@@ -38,4 +39,4 @@ def optimise(graph: Graph, across_layers: bool, target: Target, winograd: bool =
     if across_layers and shares_sums(target):
         graph = shorten_excitations(graph)
     graph = stack_evenly(lower(use_winograd(graph, not target.cpu) if winograd else graph))
-    return reduce_by_lines(graph) if target.cpu else forward_new_entries(graph)
+    return resize_innermost_first(reduce_by_lines(graph)) if target.cpu else forward_new_entries(graph)
