@@ -77,11 +77,11 @@ def _without_swizzles(source):
         return re.sub(r"(\w+)\.(lo|hi)", lambda half: f"(({line[1]}*)&{half[1]})[{int(half[2] == 'hi')}]", line[0])
 
     def alternate_lanes(found):
-        scalar, lanes, first, which, second = found.groups()
-        taken = range(which == "odd", int(lanes), 2)
-        return f"({scalar}{lanes})({', '.join(f'(({scalar}*)&{x})[{at}]' for x in (first, second) for at in taken)})"
+        scalar, lanes, *sides = found.groups()
+        taken = ((x, at) for x, which in (sides[:2], sides[2:]) for at in range(which == "odd", int(lanes), 2))
+        return f"({scalar}{lanes})({', '.join(f'(({scalar}*)&{x})[{at}]' for x, at in taken)})"
 
-    source = re.sub(r"\(([a-z]+)(\d+)\)\((\w+)\.(even|odd), (\w+)\.\4\)", alternate_lanes, source)
+    source = re.sub(r"\(([a-z]+)(\d+)\)\((\w+)\.(even|odd), (\w+)\.(even|odd)\)", alternate_lanes, source)
     return re.sub(r"(const \w+) \w+ = (\w+\.(lo|hi)[ +>?:]*)+;", through_pointers, source)
 
 
