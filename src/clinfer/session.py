@@ -318,7 +318,10 @@ class Session:
         self, entry: Entry, signature: str | None, items: Iterator[Mapping[str, Any]]
     ) -> Generator[Values, None, None]:
         def plain(items: Iterator[Mapping[str, Any]]) -> Iterator[Values]:
-            return (self.run(each, signature=signature) for each in items)
+            for each in items:
+                if self._context and self._context._has_shared_arrays:  # `run` would take them, and a pipeline cannot.
+                    self._checked(entry, each)
+                yield self.run(each, signature=signature)
 
         # A pipeline runs ahead of its reader, and the state must not.
         if self._context is None or self._context.device.shares_host_memory or entry.model.variables:

@@ -103,7 +103,7 @@ def lowered(graph: Graph, options: Options, target: Target, verdict: Verdict = o
     graph = move_zero_points(graph, target.left_bytes)
     if target.warp_groups and across_layers:
         graph = regroup_stems(graph, options.half)
-    if target.approximations and across_layers:
+    if target.approximations and across_layers and options.half:
         graph = shorten_byte_tails(graph)
     return split_weights(graph, min(target.max_weights, target.max_allocation))
 

@@ -1,6 +1,7 @@
 """Shortens the way from an integer product's sums to bytes: a multiply-add for each term, and one offset for all.
 
 On tensor cores that way takes longer than the product. The offset takes in the bias and every zero point.
+That moves a few ties, so it is for half precision alone.
 """
 
 from collections.abc import Container, Iterator, Mapping
