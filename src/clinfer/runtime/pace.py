@@ -6,8 +6,8 @@ from time import perf_counter
 
 SOON = 1e-3
 """Seconds. Helpers spin for about as long before they give up."""
-WORTH_WAKING = 3e-4
-"""Seconds of work. A helper takes a third of that to arrive, and both threads pay for the call."""
+WORTH_WAKING = 8e-4
+"""Seconds of work. A helper takes 0.1 ms to arrive, its caches are cold, and both threads pay for the call."""
 WORTH_SHARING = 1.2e-5
 """Seconds of work. In less, passing results between cores takes longer than it saves."""
 WINDOW = 0.05

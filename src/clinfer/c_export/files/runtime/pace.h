@@ -8,7 +8,7 @@
 #include <time.h>
 
 #define SOON 1e-3            /* seconds, for which helpers spin before they give up */
-#define WORTH_WAKING 3e-4    /* seconds of work: a helper takes a third of that to arrive */
+#define WORTH_WAKING 8e-4    /* seconds of work: a helper takes 0.1 ms to arrive, and its caches are cold */
 #define WORTH_SHARING 1.2e-5 /* seconds of work: in less, passing results between cores takes longer than it saves */
 #define WINDOW 0.05          /* seconds between judgements of whether the caller gets a core when it wants one */
 #define CROWDED 0.35         /* the share of that time that it must have waited, for helpers to be sent away */
