@@ -23,10 +23,6 @@ def test_memory_stays_flat(open_session, trial, count):
     device = open_session.keywords["device"].device
     trials = Trials(device, open_session.keywords.get("chain_kernels", True))
     with closing(getattr(trials, trial)()) as steps:
-        # The readings are of the whole process, which has run other tests. A leak shows in the next stretch too.
-        for _ in range(2):
-            _, before, after = endure(device, steps, count, trials.check)
-            # Other tests' processes may be using the GPU.
-            if not (growth := grown(before._replace(driver_mb=None), after)):
-                break
-    assert growth == []
+        _, before, after = endure(device, steps, count, trials.check)
+    # Other tests' processes may be using the GPU.
+    assert grown(before._replace(driver_mb=None), after) == []
