@@ -139,7 +139,7 @@ def fuse(
     """
     rows = plan_rows(graph, refusal) if across_layers and target and target.row_product else RowFusion()
     repeated = repeated_nodes(graph, target, refusal) if across_layers and target else set()
-    return _Fusion(graph, across_layers, target).run(refusal, rows, repeated.union(row_sums))
+    return _Fusion(graph, across_layers, target, repeated.union(row_sums)).run(refusal, rows)
 
 
 def writes_in_place(target: Target, across_layers: bool) -> bool:
@@ -150,7 +150,7 @@ def writes_in_place(target: Target, across_layers: bool) -> bool:
 class _Fusion:
     """One pass over a graph that puts each node in a group, or inlines it."""
 
-    def __init__(self, graph: Graph, across_layers: bool, target: Target | None) -> None:
+    def __init__(self, graph: Graph, across_layers: bool, target: Target | None, repeated: set[Tensor]) -> None:
         self.graph, self.across_layers, self.target = graph, across_layers, target
         self.copies_windows = bool(target and target.cpu)
         """Whether a convolution copies its operand before it multiplies, whatever that is."""
@@ -161,7 +161,7 @@ class _Fusion:
         self.results = {stored(tensor) for tensor in graph.outputs.values()}
         self.masks = mask_expressions(graph)
         self.forwarding = forwarding_views(graph)
-        self.repeated: set[Tensor] = set()
+        self.repeated = repeated
         """The nodes that are inlined whatever they cost."""
         self.owner: dict[Tensor, Group] = {}
         self.turn: dict[Group, int] = {}
@@ -170,13 +170,12 @@ class _Fusion:
         self.cost: dict[Tensor, int] = {}
         """Of the inlined nodes."""
 
-    def run(self, refusal: Callable[[Tensor], str | None], rows: RowFusion, repeated: set[Tensor]) -> list[Group]:
-        self.repeated = repeated
+    def run(self, refusal: Callable[[Tensor], str | None], rows: RowFusion) -> list[Group]:
         for node in self.graph.nodes:
             if not node.inputs:
                 continue
             kind = OPERATORS[node.op].kind
-            if node in rows.norms or node in repeated:
+            if node in rows.norms or node in self.repeated:
                 self.cost[node] = 0
             elif node in rows.partners:
                 self._add(self.owner[rows.partners[node]], node, (), [], [node.inputs[1]])

@@ -121,14 +121,16 @@ def partition(
     across_layers = options.backends.device == "fused"
     graph = graph if target.longs else split_longs(graph)
     refuses = partial(refusal, doubles=target.doubles, max_allocation=target.max_allocation, longs=target.longs)
+    halves, large = _halves(graph, options, target, verdict) if options.half else (set(), set())
     row_sums: set[Tensor] = set()
     if options.half and across_layers and has_rings(target):
         edges = {*graph.inputs.values(), *map(stored, graph.outputs.values())}
-        graph, row_sums = fold_norms(graph, _halves(graph, options, target, verdict)[0] - edges)
+        graph, row_sums = fold_norms(graph, halves - edges)
+        if row_sums:
+            halves, large = _halves(graph, options, target, verdict)
     groups = fuse(graph, refuses, across_layers, target, row_sums)
     exact = narrow_weights(graph, target, verdict) if target.cpu and not options.half else {}
     narrowed = exact | (bfloat_weights(graph, options.keep_fp32) if options.bfloat16 else {})
-    halves, large = _halves(graph, options, target, verdict) if options.half else (set(), set())
     narrowed |= dict.fromkeys(halves, HALF)
     narrowed |= narrow_operands(graph, partial(verdict, extremes), target)
     elsewhere = (tensor for group in groups if not group.is_kernel for tensor in (*group.inputs, *group.members))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from clinfer.compiler.passes.rewrite import sums_rows
 from clinfer.compiler.passes.siblings import gates
 from clinfer.graph import Graph, Tensor
 from clinfer.graph.operators import OPERATORS, Kind
@@ -66,8 +67,7 @@ def _norm_from(first: Tensor, consumers: Mapping[Tensor, list[Tensor]], products
         if not node.rank or math.prod(node.shape[:-1]) != rows or node.shape[-1] not in (1, depth):
             return False
         if node.op == "reduce":
-            sums_row = (node.attrs["combiner"], node.attrs["axes"]) == ("sum", (node.rank - 1,))
-            return sums_row and node.dtype == "float32" and node.inputs[0].shape[-1] == depth
+            return sums_rows(node) and node.dtype == "float32" and node.inputs[0].shape[-1] == depth
         return node.op == "reshape" or OPERATORS[node.op].kind is Kind.ELEMENTWISE
 
     nodes = [first]

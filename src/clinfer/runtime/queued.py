@@ -133,7 +133,9 @@ class QueueExecutor(DeviceExecutor):
         """The inbox comes first, since its upload overwrites the places of inputs that are on the device."""
         queue, resources, memory, apart = self._queue, self._resources, self.arena.memory, self._apart
         transfers, cells = resources.transfers, self.launches.cells
-        cells, resources.table_in_inbox = None if cells is resources.table_in_inbox else cells, None
+        if cells is resources.table_in_inbox:
+            cells = None
+        resources.table_in_inbox = None  # Should Ctrl-C come before the upload has been queued.
         together = [] if cells is None else [(cells, 0)]
         for port in self._in_inbox:
             if type(value := values[port.name]) is np.ndarray:

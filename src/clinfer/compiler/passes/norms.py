@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clinfer.compiler.passes.rewrite import layers_of, rewrite, scalar_of, sole_consumers, split_constant
+from clinfer.compiler.fusion import stored
+from clinfer.compiler.passes.rewrite import layers_of, rewrite, scalar_of, sole_consumers, split_constant, sums_rows
 from clinfer.graph import Array, Builder, Constant, Graph, Tensor
 from clinfer.graph.dims import is_symbolic, typical
 from clinfer.graph.flops import flops
@@ -17,17 +18,16 @@ from clinfer.graph.operators import OPERATORS, Kind
 from clinfer.graph.packed import packed
 
 MOST_FLOPS = 4_000_000_000
-"""In a longer product, so many work-groups would repeat the sums that a kernel of their own is quicker."""
+"""An estimate. In a longer product, many work-groups would repeat the sums that one kernel makes once."""
 NOISE = 2.0**-20
 """A variance under this share of the mean square is that of a constant row, as far as halves can tell."""
 
 
 class _Norm(NamedTuple):
-    """`scaled` is x, less its mean if `is_centred`, times or over what follows from `squares` through `steps`."""
+    """`scaled` is x, less its mean if `is_centred`, times or over what `steps` make of its sum of squares."""
 
     x: Tensor
     is_centred: bool
-    squares: Tensor
     steps: list[Tensor]
     scaled: Tensor
     gain: Tensor | None
@@ -51,9 +51,9 @@ def fold_norms(graph: Graph, halved: Container[Tensor]) -> tuple[Graph, set[Tens
 
     norms: dict[Tensor, _Norm] = {}
     for node in filter(suits, graph.nodes):
-        result = _before_reshape(node.inputs[0])
+        result = stored(node.inputs[0])
         norm = _norm_behind(result) if result.shape[-1:] == node.inputs[0].shape[-1:] else None
-        if norm and result in halved and _before_reshape(norm.x) in halved and leads_only_to_products(result):
+        if norm and result in halved and stored(norm.x) in halved and leads_only_to_products(result):
             norms[node] = norm
     inlined: set[Tensor] = set()
     shifted: dict[Tensor, tuple[Tensor, Tensor]] = {}
@@ -79,10 +79,6 @@ def fold_norms(graph: Graph, halved: Container[Tensor]) -> tuple[Graph, set[Tens
     return (rewrite(graph, fold), inlined) if norms else (graph, inlined)
 
 
-def _before_reshape(x: Tensor) -> Tensor:
-    return x.inputs[0] if x.op == "reshape" else x
-
-
 def _norm_behind(node: Tensor) -> _Norm | None:
     node, shift = _by_columns(node, "add")
     node, gain = _by_columns(node, "mul")
@@ -95,10 +91,10 @@ def _norm_behind(node: Tensor) -> _Norm | None:
         if len(computed) != 1:
             return None
         steps, squares = [squares, *steps], computed[0]
-    if not _sums_rows(squares) or (squares.inputs[0].op, *squares.inputs[0].inputs) != ("mul", centred, centred):
+    if not sums_rows(squares) or (squares.inputs[0].op, *squares.inputs[0].inputs) != ("mul", centred, centred):
         return None
     is_centred = centred.op == "sub" and _is_mean(centred.inputs[1], centred.inputs[0])
-    return _Norm(centred.inputs[0] if is_centred else centred, is_centred, squares, steps, node, gain, shift)
+    return _Norm(centred.inputs[0] if is_centred else centred, is_centred, steps, node, gain, shift)
 
 
 def _by_columns(node: Tensor, op: str) -> tuple[Tensor, Tensor | None]:
@@ -107,15 +103,11 @@ def _by_columns(node: Tensor, op: str) -> tuple[Tensor, Tensor | None]:
     return parts if parts and parts[1].size == parts[1].shape[-1] == node.shape[-1] else (node, None)
 
 
-def _sums_rows(node: Tensor) -> bool:
-    return node.op == "reduce" and (node.attrs["combiner"], node.attrs["axes"]) == ("sum", (node.rank - 1,))
-
-
 def _is_mean(node: Tensor, x: Tensor) -> bool:
     count = x.shape[-1]
     if node.op not in ("div", "mul") or scalar_of(node.inputs[1]) != (count if node.op == "div" else 1 / count):
         return False
-    return _sums_rows(node.inputs[0]) and node.inputs[0].inputs[0] is x
+    return sums_rows(node.inputs[0]) and node.inputs[0].inputs[0] is x
 
 
 def _factor(b: Builder, x: Tensor, norm: _Norm) -> Tensor:

@@ -49,6 +49,10 @@ def scalar_of(tensor: Tensor) -> float | None:
     return tensor.constant.array().item() if tensor.constant is not None and tensor.size == 1 else None
 
 
+def sums_rows(node: Tensor) -> bool:
+    return node.op == "reduce" and (node.attrs["combiner"], node.attrs["axes"]) == ("sum", (node.rank - 1,))
+
+
 def split_constant(node: Tensor) -> tuple[Tensor, Tensor] | None:
     """(x, c) if the node is `x op c`, or `c op x` where the order does not matter, and c does not widen x."""
     if node.op not in ("add", "sub", "mul", "div"):
